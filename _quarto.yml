@@ -50,6 +50,8 @@ website:
         contents:
           - section: Core
             contents: "internals/core/*.ipynb"
+          - section: Files
+            contents: "internals/files/*.ipynb"
           - section: Storage
             contents: "internals/storage/*.ipynb"
           - section: Readers
@@ -60,8 +62,8 @@ website:
             contents: "internals/privacy/*.ipynb"
           - section: Losses
             contents: "internals/losses/*.ipynb"
-          - section: Loop
-            contents: "internals/loop/*.ipynb"
+          - section: Run
+            contents: "internals/run/*.ipynb"
 
 format:
   html:

@@ -49,6 +49,7 @@ from .privacy import (
 from .pytree_io import load_pytree, save_pytree
 from .reporting import TensorBoardWriter, load_history, log_summary, plot_history
 from .rng import KeySequence, gumbel_softmax, rscope
+from .showing import fails, warns
 from .supervised import (
     bce_loss_hk,
     hinge_loss_hk,
@@ -150,6 +151,7 @@ __all__ = [
     "evaluate",
     "explain_clipping",
     "export_weights",
+    "fails",
     "federated_grad",
     "federated_round",
     "fit",
@@ -227,4 +229,5 @@ __all__ = [
     "unreplicate_and_get",
     "unstack_tree",
     "validate_configs",
+    "warns",
 ]

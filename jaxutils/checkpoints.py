@@ -13,11 +13,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ._core.checks import check_int, require, warn
-from ._core.paths import Damaged, Location, Url, as_location, stamp_of
-from ._core.processes import everywhere, on_first, process_and_count
-from ._core.tables import printable
-from ._storage.atomic import make_folder
+from ._core.checks import check_int, printable, require, warn
+from ._files.atomic import make_folder
+from ._files.paths import Damaged, Location, Url, as_location, stamp_of
+from ._files.processes import everywhere, on_first, process_and_count
 from ._storage.background import background_saves
 from ._storage.container import read_header
 from ._storage.encoding import encode_tree

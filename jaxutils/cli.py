@@ -13,10 +13,10 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Annotated, NoReturn
 
-from ._core.paths import Location, as_location
-from ._core.tables import printable
+from ._core.checks import printable
+from ._files.atomic import write_atomically
+from ._files.paths import Location, as_location
 from ._readers.opening import open_weights
-from ._storage.atomic import write_atomically
 from ._storage.steps import find_steps, step_folder
 from ._storage.tree_file import TREE_FILE
 from .pytree_io import save_pytree

@@ -18,11 +18,10 @@ from typing import Any, Self, TypeVar
 
 import jax
 
-from ._core.bad_json import ExplainingDecoder, explain_bytes
-from ._core.checks import check_int, warn
+from ._core.checks import check_int, printable, warn
 from ._core.dataclass_fields import dataclass_from, with_checked_fields
-from ._core.paths import as_path
-from ._core.tables import printable
+from ._files.json_text import ExplainingDecoder, explain_bytes
+from ._files.paths import as_path
 
 # %% ../nbs/00_config.ipynb #ec6f0871
 def load_json(

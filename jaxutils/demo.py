@@ -17,9 +17,9 @@ import numpy as np
 import optax
 
 from ._core.checks import require
-from ._core.contract import Loss
-from ._core.paths import as_location, local_copy
-from ._storage.atomic import replacing
+from ._core.rows import Loss
+from ._files.atomic import replacing
+from ._files.paths import as_location, local_copy
 from .batches import shuffled_batches
 from .checkpoints import Checkpoints
 from .config import load_json

@@ -28,10 +28,19 @@ from jaxutils._core.checks import (
     warn,
     widen,
 )
-from ._core.contract import Gradient, Loss, check_optimizer, check_params, weighted_means
+from ._core.leaves import scale_to_norm
 from ._core.meshes import on_auto_axes
-from ._core.norms import scale_to_norm
-from ._core.rows import Grouped, Padded, one_mask, warn_if_wrapping
+from jaxutils._core.rows import (
+    Gradient,
+    Grouped,
+    Loss,
+    Padded,
+    check_optimizer,
+    check_params,
+    one_mask,
+    warn_if_wrapping,
+    weighted_means,
+)
 from ._privacy.marker import Mechanism, checked_step
 from ._privacy.mechanism import private_gradient, stateless
 from ._privacy.plans import draws_in, record_of

@@ -21,7 +21,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ._core.checks import check_int, check_number, warn
+from ._core.checks import Table, check_int, check_number, warn
 from jaxutils._core.jaxprs import (
     RUNS_PROGRAMS,
     Eqn,
@@ -32,7 +32,6 @@ from jaxutils._core.jaxprs import (
     scope_of,
     trace_jaxpr,
 )
-from ._core.tables import Table
 
 # %% ../nbs/05_flops.ipynb #1cef4563
 def compute_flops(

@@ -15,10 +15,8 @@ from jax.typing import ArrayLike
 
 from ._clipping.clipped_sum import clip_and_sum
 from ._clipping.diagnosis import check_examples, leaf_costs
-from ._core.checks import check_function, check_int, check_number, named_leaves
-from ._core.contract import check_params
-from ._core.rows import count_rows
-from ._core.tables import Table
+from ._core.checks import Table, check_function, check_int, check_number, named_leaves
+from ._core.rows import check_params, count_rows
 
 # %% ../nbs/02b_ghost.ipynb #9318ba72
 def clipped_grad_sum(

@@ -30,12 +30,22 @@ from jaxutils._core.checks import (
     wide_dtype,
     widen,
 )
-from ._core.contract import Gradient, Loss, check_params, checked_loss, weighted_means
-from ._core.leaves import check_like, numeric_leaves
+from ._core.leaves import check_like, numeric_leaves, scale_to_norm
 from ._core.meshes import on_auto_axes
-from ._core.norms import scale_to_norm
 from ._core.precision import cast_loss, wide_grad
-from ._core.rows import Grouped, Padded, count_rows, split_rows, unpad, warn_if_wrapping
+from jaxutils._core.rows import (
+    Gradient,
+    Grouped,
+    Loss,
+    Padded,
+    check_params,
+    checked_loss,
+    count_rows,
+    split_rows,
+    unpad,
+    warn_if_wrapping,
+    weighted_means,
+)
 
 # %% ../nbs/02_grads.ipynb #3b077e0f
 def _whole_batch_grad(

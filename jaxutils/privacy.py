@@ -20,14 +20,12 @@ from jax.typing import ArrayLike, DTypeLike
 
 from ._clipping.clipped_sum import clip_and_sum
 from ._core.checks import cast_like, check_function, check_int, check_number, typed_key, warn, widen
-from ._core.contract import Gradient, Loss, weighted_means
-from ._core.leaves import numeric_leaves
+from ._core.leaves import numeric_leaves, scale_to_norm
 from ._core.meshes import on_auto_axes
-from ._core.norms import scale_to_norm
-from ._core.paths import as_location
 from ._core.precision import cast_loss
-from ._core.rows import count_rows
+from ._core.rows import Gradient, Loss, count_rows, weighted_means
 from ._core.sources import Units
+from ._files.paths import as_location
 from ._privacy.accounting import account, least_noise
 from ._privacy.ciphers import secure_sample
 from ._privacy.ledger import last_step

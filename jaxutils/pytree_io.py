@@ -9,7 +9,7 @@ __all__ = ['save_pytree', 'load_pytree']
 import os
 from typing import Any
 
-from ._core.paths import Url, as_location
+from ._files.paths import Url, as_location
 from ._storage.classic import read_classic, rekey
 from ._storage.container import read_header
 from ._storage.encoding import encode_tree, fill_skeleton

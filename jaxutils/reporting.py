@@ -17,11 +17,11 @@ from typing import TYPE_CHECKING, Any, Self
 import jax
 import numpy as np
 
-from ._core.checks import check_int, named_leaves, require, warn
+from ._core.checks import check_int, named_leaves, printable, require, warn
 from ._core.events import EventFile
-from ._core.metrics import Means, as_floats, flat_row, host_sum, numbers_of, read_rows
-from ._core.paths import as_location, as_path
-from ._core.tables import printable
+from ._core.metrics import Means, as_floats, flat_row, host_sum, numbers_of
+from ._files.json_text import read_rows
+from ._files.paths import as_location, as_path
 
 if TYPE_CHECKING:
     import matplotlib.figure

@@ -21,7 +21,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from ._core.checks import check_int, check_number, concrete, is_key, leaf_label, named_leaves, warn, wide_dtype
+from jaxutils._core.checks import (
+    Table,
+    check_int,
+    check_number,
+    concrete,
+    is_key,
+    leaf_label,
+    named_leaves,
+    warn,
+    wide_dtype,
+)
 from jaxutils._core.leaves import (
     check_shapes,
     check_structures,
@@ -36,10 +46,10 @@ from jaxutils._core.leaves import (
     lost_integer,
     numeric_leaves,
     paired_leaves,
+    scaled_norm,
+    sum_of_squares,
 )
 from ._core.meshes import unsharded
-from ._core.norms import scaled_norm, sum_of_squares
-from ._core.tables import Table
 
 # %% ../nbs/00a_trees.ipynb #a202843d
 def _describe(leaf: Any) -> tuple[tuple[int, ...] | str, str, int]:

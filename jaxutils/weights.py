@@ -15,16 +15,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from ._core.checks import concrete, is_key, leaf_label, named_leaves, warn
-from ._core.paths import as_location, local_copy
-from ._core.tables import printable
+from ._core.checks import concrete, is_key, leaf_label, named_leaves, printable, warn
+from ._files.atomic import write_atomically
+from ._files.paths import as_location, local_copy
 from ._readers.casting import copy_like, holds_numbers, is_truncated, misfit, overflow, without_torch
 from ._readers.file_kinds import FileKind, unpacked
 from ._readers.limits import reading_as, some_names
 from ._readers.opening import leaves_as_given, open_weights
 from ._readers.pytorch import read_pickle
 from ._readers.unpickle_trusted import unpickle_trusted
-from ._storage.atomic import write_atomically
 
 # %% ../nbs/01a_weights.ipynb #a43ced5e
 def load_haiku_file(

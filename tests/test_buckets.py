@@ -18,7 +18,7 @@ from line_fitting import BATCHES, STEP, first_state, untimed
 from numpy.testing import assert_array_equal
 
 import jaxutils as ju
-from jaxutils._core.paths import as_location, local_copy
+from jaxutils._files.paths import as_location, local_copy
 
 FILE = "tree.safetensors"
 

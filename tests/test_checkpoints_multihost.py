@@ -15,7 +15,7 @@ from fsspec.implementations.local import LocalFileSystem
 from numpy.testing import assert_array_equal
 
 import jaxutils as ju
-from jaxutils._core.processes import on_first
+from jaxutils._files.processes import on_first
 from jaxutils._storage.tree_file import saved_shapes
 
 GRID = np.arange(32, dtype=np.float32).reshape(4, 8)

@@ -216,7 +216,7 @@ def test_only_fit_s_copy_is_donated():
 
 
 def test_the_step_writes_over_its_state_and_the_host_does_not_wait(monkeypatch):
-    from jaxutils._loop import compiled_step
+    from jaxutils._run import compiled_step
 
     state = jax.tree.map(lambda x: x.copy(), first_state())
     compiled_step.for_the_loop(STEP, state, None, lambda batch: batch)(state, BATCHES(0))

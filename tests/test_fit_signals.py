@@ -124,7 +124,7 @@ def test_a_terminal_gets_a_bar(monkeypatch, capsys, progress):
 def test_jupyter_gets_a_bar_and_no_warning():
     nbclient, nbformat = map(pytest.importorskip, ("nbclient", "nbformat"))
 
-    source = "from jaxutils._loop.signals import progress_bar\nwith progress_bar(2, 6, True) as bar: bar.update(4)"
+    source = "from jaxutils._run.signals import progress_bar\nwith progress_bar(2, 6, True) as bar: bar.update(4)"
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source)])
     outputs = nbclient.execute(notebook, timeout=600, startup_timeout=600).cells[0].outputs
     assert {output.name for output in outputs} == {"stdout"} and "6/6" in "".join(output.text for output in outputs)

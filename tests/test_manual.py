@@ -61,7 +61,7 @@ def test_a_comment_reaches_the_docstring_whatever_it_holds():
 
 
 def test_a_class_from_the_core_has_its_entry_on_the_public_page():
-    inside, public = text_of("_contract"), text_of("02_grads")
+    inside, public = text_of("4_rows"), text_of("02_grads")
     assert "class Loss(" in inside and ".api}" not in inside
     assert public.count("{#loss .api}") == public.count("{#gradient .api}") == 1 and "unexplained" not in public
 

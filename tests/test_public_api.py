@@ -63,7 +63,7 @@ def test_everything_public_is_recorded():
 
 
 def test_the_package_offers_what_its_modules_export():
-    assert sorted(ju.__all__) == sorted(name for _, name in homes())
+    assert sorted(ju.__all__) == sorted({name for _, name in homes()})
     assert [name for module, name in homes() if getattr(ju, name) is not getattr(module, name)] == []
 
 

@@ -19,7 +19,7 @@ from line_fitting import BATCHES, STEP, first_state
 
 import jaxutils as ju
 from jaxutils._core.events import read_events
-from jaxutils._core.metrics import decode_json, encode_json
+from jaxutils._files.json_text import decode_json, encode_json
 
 
 def test_summary_of_half_precision_and_nested_metrics():

@@ -32,7 +32,7 @@ from flax import core, nnx, serialization
 from safetensors.numpy import save_file
 
 import jaxutils as ju
-from jaxutils._core.pickles import describe_pickle
+from jaxutils._readers.pickles import describe_pickle
 
 GRID = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
 

@@ -25,11 +25,10 @@ from .footprint import footprint
 from .interpreter import with_terms
 from .terms import Known
 from .._core.checks import widen
-from .._core.contract import call_loss, check_params, weighted_means
 from .._core.jaxprs import trace_jaxpr
 from .._core.meshes import explicit_mesh, on_auto_axes
 from .._core.precision import cast_loss, wide_grad
-from .._core.rows import Grouped, Padded, fill_groups, split_rows, unpad
+from .._core.rows import Grouped, Padded, call_loss, check_params, fill_groups, split_rows, unpad, weighted_means
 
 # %% ../../nbs/internals/clipping/12_clipped_sum.ipynb #b9a199d1
 class Measured(NamedTuple):

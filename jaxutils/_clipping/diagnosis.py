@@ -18,10 +18,9 @@ import numpy as np
 from .blocks import Block
 from .clipped_sum import Measured, as_examples, clip_and_sum, one_example
 from .footprint import footprint, largest_detours
-from .._core.contract import call_loss
 from .._core.jaxprs import trace_jaxpr
 from .._core.meshes import on_auto_axes
-from .._core.rows import count_rows, per_row, unpad
+from .._core.rows import call_loss, count_rows, per_row, unpad
 from .._core.sources import row_reader
 
 # %% ../../nbs/internals/clipping/13_diagnosis.ipynb #2abfccd2

@@ -4,15 +4,17 @@
 
 # %% auto #0
 __all__ = ['path_name', 'named_leaves', 'leaf_label', 'concrete', 'check_int', 'check_number', 'wide_dtype', 'widen', 'is_float',
-           'is_key', 'require', 'check_function', 'cast_like', 'typed_key', 'warn']
+           'is_key', 'require', 'check_function', 'cast_like', 'typed_key', 'warn', 'printable', 'Table']
 
 # %% ../../nbs/internals/core/1_checks.ipynb #e5916c6f
+import html
 import importlib
 import math
 import numbers
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
@@ -143,3 +145,38 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in machinery:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+# %% ../../nbs/internals/core/1_checks.ipynb #1c8dbf72
+def printable(value: Any) -> str:
+    "Integers with separators; anything else as one printable line."
+    text = f"{value:,}" if type(value) is int else str(value)
+    return text if text.isprintable() else repr(text)[1:-1]
+
+
+@dataclass(frozen=True, repr=False)
+class Table:
+    "Rows under a header, and an optional closing line. Columns of integers align right."
+
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Any]]
+    footer: str = ""
+
+    def _cells(self) -> list[list[tuple[str, bool]]]:
+        right = [any(type(row[i]) is int for row in self.rows) for i in range(len(self.columns))]
+        return [list(zip(map(printable, row), right, strict=True)) for row in [self.columns, *self.rows]]
+
+    def __repr__(self) -> str:
+        cells = self._cells()
+        widths = [max(len(text) for text, _ in column) for column in zip(*cells, strict=True)]
+        padded = [[t.rjust(w) if r else t.ljust(w) for (t, r), w in zip(row, widths, strict=True)] for row in cells]
+        return "\n".join([*("  ".join(row).rstrip() for row in padded), printable(self.footer)]).rstrip()
+
+    def _repr_html_(self) -> str:
+        def line(row: list[tuple[str, bool]], tag: str) -> str:
+            cells = (f'<{tag} style="text-align:{"right" if r else "left"}">{html.escape(t)}</{tag}>' for t, r in row)
+            return f"<tr>{''.join(cells)}</tr>"
+
+        head, *body = self._cells()
+        rows = "".join(line(row, "td") for row in body)
+        footer = f"<p>{html.escape(printable(self.footer))}</p>" if self.footer else ""
+        return f"<table><thead>{line(head, 'th')}</thead><tbody>{rows}</tbody></table>{footer}"

@@ -14,13 +14,13 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from .._core.checks import warn
-from .._core.processes import on_first, process_and_count
+from .._files.atomic import write_atomically
+from .._files.processes import on_first, process_and_count
 from .accounting import account
 from .marker import Mechanism, overhear, private_gradients
 from .plans import Plan, any_plan, checked_draw, draws_in, record_of, taken_by_another, terms_of
 from .report import as_runs, common_unit, shown_epsilon
 from .segments import LEDGER_FILE, Segment, Terms, decode_ledger, encode_ledger, pooled
-from .._storage.atomic import write_atomically
 
 # %% ../../nbs/internals/privacy/9_ledger.ipynb #af52aaeb
 class _FitCall(NamedTuple):

@@ -14,9 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._core.checks import check_number, typed_key, widen
-from .._core.contract import Gradient, Loss, check_params
 from .._core.meshes import on_auto_axes
-from .._core.rows import Grouped, Padded, warn_if_wrapping
+from .._core.rows import Gradient, Grouped, Loss, Padded, check_params, warn_if_wrapping
 from .marker import Mechanism, marked_private
 from .noise import noisy_mean
 from .plans import Plan, checked_draw, record_of, secret_words

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from .._core.paths import Damaged
+from .._files.paths import Damaged
 
 # %% ../../nbs/internals/privacy/4_segments.ipynb #cc0104ee
 class Terms(NamedTuple):

@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from enum import Enum
 from pathlib import Path
 
-from .._core.tables import printable
+from .._core.checks import printable
 from .formats import MAX_PREAMBLE
 from .limits import Budget, reading_as, some_names
 

@@ -15,8 +15,8 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from .._core.checks import require
-from .._core.pickles import MAX_CONTAINERS, MAX_NESTING
 from .limits import Budget, check_depth, zip_members
+from .pickles import MAX_CONTAINERS, MAX_NESTING
 from .pytorch import read_pickle
 from .._storage.arrays import array_from, named_dtype
 from .._storage.npy import read_npy

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from .._core.pickles import MAX_ITEMS, MAX_NESTING
-from .._core.tables import printable
+from .._core.checks import printable
+from .pickles import MAX_ITEMS, MAX_NESTING
 
 # %% ../../nbs/internals/readers/1_limits.ipynb #06316406
 class Budget:

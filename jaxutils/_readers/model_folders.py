@@ -12,9 +12,8 @@ from collections import defaultdict
 from pathlib import PureWindowsPath
 from typing import BinaryIO
 
-from .._core.checks import warn
-from .._core.paths import Location
-from .._core.tables import printable
+from .._core.checks import printable, warn
+from .._files.paths import Location
 from .limits import Budget, some_names
 
 # %% ../../nbs/internals/readers/9_model_folders.ipynb #3a7846cb

@@ -10,10 +10,9 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, BinaryIO
 
-from .._core.checks import named_leaves
+from .._core.checks import named_leaves, printable
 from .._core.leaves import in_given_order
-from .._core.paths import Location, local_copy
-from .._core.tables import printable
+from .._files.paths import Location, local_copy
 from .file_kinds import FileKind, unpacked
 from .formats import read_leaves, read_msgpack, read_npz
 from .limits import Budget, check_depth, reading_as, some_names

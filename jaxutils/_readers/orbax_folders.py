@@ -16,9 +16,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._core.checks import require, warn
-from .._core.paths import Location, local_copy
-from .._core.tables import printable
+from .._core.checks import printable, require, warn
+from .._files.paths import Location, local_copy
 from .file_kinds import FileKind, file_kind
 from .formats import read_msgpack
 from .limits import Budget, check_depth, reading_as

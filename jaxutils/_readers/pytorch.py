@@ -17,8 +17,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from .._core.pickles import Call, describe_pickle
 from .limits import Budget, zip_members
+from .pickles import Call, describe_pickle
 from .tensors import STORAGE, Storage, TensorReader, storage_dtype
 from .unpickle import bytes_of, tree_of_notes
 from .._storage.arrays import aligned_bytes, byte_count, read_into

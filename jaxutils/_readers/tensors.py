@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from .._core.pickles import Call, Name
+from .pickles import Call, Name
 from .unpickle import NoteRule, NoteRules, Reader, attribute_notes, reads, refuse_call
 from .._storage.arrays import byte_count, named_dtype
 

@@ -16,8 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from .._core.pickles import MAX_NESTING, Call, Name, OldString
 from .limits import Budget, check_depth
+from .pickles import MAX_NESTING, Call, Name, OldString
 from .._storage.arrays import array_from, byte_count, named_dtype
 
 # %% ../../nbs/internals/readers/2_unpickle.ipynb #b877f3dc

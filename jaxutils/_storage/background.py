@@ -14,8 +14,8 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from .._core.paths import Location
-from .._core.tables import printable
+from .._core.checks import printable
+from .._files.paths import Location
 
 # %% ../../nbs/internals/storage/13_background.ipynb #480bfda1
 def _run_reporting(job: Callable[[], None], what: str) -> None:

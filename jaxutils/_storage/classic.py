@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from .._core.paths import Damaged
-from .._core.tables import printable
+from .._core.checks import printable
+from .._files.paths import Damaged
 from .container import MAX_HEADER
 from .encoding import Stored, children_of
 from .npy import read_npy

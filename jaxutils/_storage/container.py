@@ -21,8 +21,8 @@ import jax.numpy as jnp
 import numpy as np
 import xxhash
 
-from .._core.paths import Damaged
-from .._core.tables import printable
+from .._core.checks import printable
+from .._files.paths import Damaged
 from .arrays import aligned_bytes, byte_count, is_unicode, name_of_dtype, named_dtype, native_order
 from .pieces import in_groups, pieces_of, run_together
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy_format
 
-from .._core.pickles import Call, Name, describe_pickle
+from .._readers.pickles import Call, Name, describe_pickle
 from .arrays import aligned_bytes, array_from, byte_count, named_dtype, read_into
 
 # %% ../../nbs/internals/storage/8_npy.ipynb #ad6b4c68

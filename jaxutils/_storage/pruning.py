@@ -13,8 +13,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._core.paths import PARTIAL, Location, Url, stamp_of
-from .atomic import remove_abandoned
+from .._files.atomic import remove_abandoned
+from .._files.paths import PARTIAL, Location, Url, stamp_of
 from .shards import SHARDS_FOLDER
 from .steps import complete_steps, step_contents, step_folder
 from .tree_file import TREE_FILE, shards_of

@@ -16,12 +16,11 @@ import jax
 import numpy as np
 import xxhash
 
-from .._core.checks import named_leaves, require
-from .._core.paths import Damaged, Location, Url
-from .._core.processes import everywhere, on_first, process_and_count
-from .._core.tables import printable
+from .._core.checks import named_leaves, printable, require
+from .._files.atomic import sync
+from .._files.paths import Damaged, Location, Url
+from .._files.processes import everywhere, on_first, process_and_count
 from .arrays import byte_count, name_of_dtype, named_dtype
-from .atomic import sync
 from .container import compact_json, parse_object
 from .pieces import box_of
 

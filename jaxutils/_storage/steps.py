@@ -11,7 +11,7 @@ import re
 from collections import defaultdict
 from contextlib import suppress
 
-from .._core.paths import Location, Url
+from .._files.paths import Location, Url
 from .tree_file import TREE_FILE
 
 # %% ../../nbs/internals/storage/11_steps.ipynb #9bbfc5e6

@@ -15,10 +15,9 @@ from typing import Any, BinaryIO
 
 import jax
 
-from .._core.checks import warn
-from .._core.paths import Location, Url, as_location, local_copy
-from .._core.tables import printable
-from .atomic import replacing
+from .._core.checks import printable, warn
+from .._files.atomic import replacing
+from .._files.paths import Location, Url, as_location, local_copy
 from .classic import read_classic
 from .container import Header, compact_json, parse_object, read_header, read_tensors, write_tensors
 from .encoding import Stored, decode_objects, decode_tree, fill_skeleton, saved_leaves
