@@ -21,7 +21,7 @@ from numpy.testing import assert_array_equal
 
 import jaxutils as ju
 from jaxutils._storage import container
-from jaxutils._storage.tree_file import read_safetensors, saved_shapes
+from jaxutils._storage.tree_file import read_extra, read_safetensors, saved_shapes
 
 VERSION_1 = Path(__file__).parent / "format_v1"
 JAX_DTYPES = sorted({np.dtype(x) for x in vars(jnp).values() if isinstance(x, type(jnp.float32))}, key=str)
@@ -77,6 +77,13 @@ def test_a_step_of_version_2_opens():
     tree = ju.Checkpoints(VERSION_1.with_name("format_v2")).restore(step=3)[1]
     assert repr(tree["column"].tolist()) == repr([["é", None, True], [2**70, float("nan"), b"\xff"]])
     assert (tree["codes"].dtype, tree["codes"].tolist()) == (jnp.uint4, [3, 15])
+
+
+def test_a_tree_of_version_3_opens():
+    folder = VERSION_1.with_name("format_v3")
+    assert ju.load_pytree(folder)["w"].tolist() == [0, 1, 2]
+    assert read_extra(folder) == {"best": float("inf"), "note": "NaN"}
+    assert read_extra(VERSION_1 / "tree") is None
 
 
 def test_an_ordinary_tree_is_still_written_as_version_1(tmp_path):

@@ -162,7 +162,7 @@ def _download(url: "Url", target: Path) -> None:
             return
     raise OSError(printable(f"Cannot download {url}: it keeps changing, or arrives cut short"))
 
-# %% ../../nbs/internals/files/1_paths.ipynb #4f9b40ac
+# %% ../../nbs/internals/files/1_paths.ipynb #d95461b0
 class _Listed(_Address):
     "What can be asked of a URL."
 
@@ -185,9 +185,10 @@ class _Listed(_Address):
         "The relative names of all files below, sorted; none if the folder is absent."
         return sorted(_files_below(self))
 
-    def read_bytes(self) -> bytes:
+    def read_bytes(self, limit: int | None = None) -> bytes:
+        "The file, or at most its first `limit` bytes."
         with _connected(self) as (system, path):
-            return system.cat_file(path)
+            return system.cat_file(path) if limit is None else system.cat_file(path, start=0, end=limit)
 
 # %% ../../nbs/internals/files/1_paths.ipynb #43d7773b
 class Url(_Listed):
