@@ -9,20 +9,8 @@ __all__ = ['footprint', 'largest_detours']
 from collections.abc import Sequence
 from typing import Any
 
-from jaxutils._core.jaxprs import (
-    CALL_PRIMITIVES,
-    PASS_THROUGH,
-    Eqn,
-    Jaxpr,
-    among,
-    atom_type,
-    body_marks,
-    dependents,
-    inner_jaxprs,
-    is_variable,
-    needed_by,
-    repeats_of,
-)
+from .._core.flow import PASS_THROUGH, body_marks, dependents, needed_by
+from .._core.jaxprs import CALL_PRIMITIVES, Eqn, Jaxpr, among, atom_type, inner_jaxprs, is_variable, repeats_of
 
 # %% ../../nbs/internals/clipping/11_footprint.ipynb #637be807
 def _atom_bytes(atom: Any) -> int:

@@ -22,18 +22,15 @@ from .entrywise import Spread
 from .factors import NotFactored, Product, stack_product, sum_product
 from .terms import Known, Rule, Term, unfactored
 from .._core.checks import is_float, widen
+from .._core.flow import PASS_THROUGH, body_marks, dependents, needed_by
 from jaxutils._core.jaxprs import (
     CALL_PRIMITIVES,
-    PASS_THROUGH,
     Eqn,
     Jaxpr,
     among,
     atom_type,
     bind_on_auto_axes,
-    body_marks,
     body_of,
-    dependents,
-    needed_by,
     recomputes,
     run_jaxpr,
     scan_counts,
