@@ -268,7 +268,7 @@ def test_a_later_version_is_not_damage(tmp_path):
     for step in (1, 2):
         checkpoints.save(step, step)
     file.write_bytes(with_header(file.read_bytes(), lambda header: header.replace(b'version":"1"', b'version":"4"')))
-    with pytest.raises(ValueError, match="version '3'.*upgrade"):
+    with pytest.raises(ValueError, match="version '4'.*upgrade"):
         checkpoints.restore()
     assert checkpoints.steps() == [1, 2]
 
