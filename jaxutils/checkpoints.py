@@ -17,13 +17,19 @@ from ._core.checks import check_int, printable, require, warn
 from ._files.atomic import make_folder
 from ._files.paths import Damaged, Location, Url, as_location, stamp_of
 from ._files.processes import everywhere, on_first, process_and_count
-from ._storage.background import background_saves
+from ._storage.arrays import hold_values
 from ._storage.container import read_header
 from ._storage.encoding import encode_tree
-from ._storage.pieces import hold_values
-from ._storage.pruning import clear_way, prune_steps, set_step_aside, tidy_step
 from ._storage.shards import check_destination, save_shards, spans_hosts
-from ._storage.steps import complete_steps, step_folder
+from jaxutils._storage.steps import (
+    background_saves,
+    clear_way,
+    complete_steps,
+    prune_steps,
+    set_step_aside,
+    step_folder,
+    tidy_step,
+)
 from ._storage.tree_file import TREE_FILE, local_tree, read_tree_file, write_tree
 
 # %% ../nbs/01b_checkpoints.ipynb #dff1bc01

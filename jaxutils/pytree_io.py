@@ -5,16 +5,15 @@
 # %% auto #0
 __all__ = ['save_pytree', 'load_pytree']
 
-# %% ../nbs/01_pytree_io.ipynb #d00ca3de
+# %% ../nbs/01_pytree_io.ipynb #a950c758
 import os
 from typing import Any
 
 from ._files.paths import Url, as_location
-from ._storage.classic import read_classic, rekey
+from ._readers.numpy_files import load_classic
 from ._storage.container import read_header
-from ._storage.encoding import encode_tree, fill_skeleton
+from ._storage.encoding import encode_tree
 from ._storage.shards import spans_hosts
-from ._storage.templates import match_template, place_like_template
 from ._storage.tree_file import find_tree, local_tree, read_tree_file, write_tree
 
 # %% ../nbs/01_pytree_io.ipynb #e878b08d
@@ -38,7 +37,7 @@ def save_pytree(
             )
     write_tree(folder, description, arrays)
 
-# %% ../nbs/01_pytree_io.ipynb #9feb9940
+# %% ../nbs/01_pytree_io.ipynb #a1acce4e
 def load_pytree(
     saved_dir: str | os.PathLike[str] | Url,  # A folder or URL that `save_pytree` wrote, or one in the classic layout
     like: Any = None,  # A tree of arrays or `ShapeDtypeStruct`s whose containers, array kinds and shardings to take
@@ -54,11 +53,7 @@ def load_pytree(
     """
     with local_tree(as_location("saved_dir", saved_dir)) as folder:
         path, classic = find_tree(folder)
-        if not classic:
-            with open(path, "rb") as file:
-                return read_tree_file(file, read_header(file, ours=True), like)()
-        skeleton, arrays = read_classic(path)
-        if like is None:
-            return fill_skeleton(skeleton, lambda stored: arrays[stored.name])
-        pairs, treedef = match_template(rekey(skeleton, like), like, path)
-        return treedef.unflatten(place_like_template(pairs, arrays))
+        if classic:
+            return load_classic(path, like)
+        with open(path, "rb") as file:
+            return read_tree_file(file, read_header(file, ours=True), like)()

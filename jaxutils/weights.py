@@ -19,11 +19,10 @@ from ._core.checks import concrete, is_key, leaf_label, named_leaves, printable,
 from ._files.atomic import write_atomically
 from ._files.paths import as_location, local_copy
 from ._readers.casting import copy_like, holds_numbers, is_truncated, misfit, overflow, without_torch
-from ._readers.file_kinds import FileKind, unpacked
-from ._readers.limits import reading_as, some_names
 from ._readers.opening import leaves_as_given, open_weights
 from ._readers.pytorch import read_pickle
-from ._readers.unpickle_trusted import unpickle_trusted
+from ._readers.screening import FileKind, reading_as, some_names, unpacked
+from ._readers.unpickle import unpickle_trusted
 
 # %% ../nbs/01a_weights.ipynb #a43ced5e
 def load_haiku_file(

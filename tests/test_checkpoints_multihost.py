@@ -16,7 +16,7 @@ from numpy.testing import assert_array_equal
 
 import jaxutils as ju
 from jaxutils._files.processes import on_first
-from jaxutils._storage.tree_file import saved_shapes
+from jaxutils._storage.tree_file import read_safetensors
 
 GRID = np.arange(32, dtype=np.float32).reshape(4, 8)
 KEY_DATA = np.arange(8, dtype=np.uint32).reshape(4, 2)
@@ -145,7 +145,9 @@ def test_two_processes(tmp_path):
     assert codes == [0, 0], "\n".join(log.read_text() for log in tmp_path.glob("*.log"))
 
     step, tree = ju.Checkpoints(tmp_path / "spread").restore()  # and afterwards on one machine
-    assert step == tree["step"] == 2 and saved_shapes(tmp_path / "spread/step_00000002")["w"].shape == (4, 8)
+    assert step == tree["step"] == 2 and read_safetensors(tmp_path / "spread/step_00000002/tree.safetensors", True)[
+        "w"
+    ].shape == (4, 8)
     assert_array_equal(tree["w"], GRID + 2)
     assert_array_equal(jax.random.key_data(tree["keys"]), KEY_DATA)
     assert_same(ju.Checkpoints(tmp_path / "spread").restore(state(0, "hosts"))[1], state(2, "hosts"))

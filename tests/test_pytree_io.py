@@ -21,7 +21,7 @@ from numpy.testing import assert_array_equal
 
 import jaxutils as ju
 from jaxutils._storage import container
-from jaxutils._storage.tree_file import read_extra, read_safetensors, saved_shapes
+from jaxutils._storage.tree_file import read_extra, read_safetensors
 
 VERSION_1 = Path(__file__).parent / "format_v1"
 JAX_DTYPES = sorted({np.dtype(x) for x in vars(jnp).values() if isinstance(x, type(jnp.float32))}, key=str)
@@ -116,7 +116,9 @@ def test_object_arrays(tmp_path, items, shape):
     for like in (None, {"c": column}, {"c": jax.ShapeDtypeStruct(column.shape, object)}):
         found = again({"c": column}, tmp_path, like)["c"]
         assert (found.dtype, found.shape, repr(found.tolist())) == (object, column.shape, repr(column.tolist()))
-    assert saved_shapes(tmp_path)["c"] == jax.ShapeDtypeStruct(column.shape, object)
+    assert read_safetensors(tmp_path / "tree.safetensors", shapes_only=True)["c"] == jax.ShapeDtypeStruct(
+        column.shape, object
+    )
     save_classic([column, 2**70, column], tmp_path)
     (tmp_path / "tree.safetensors").unlink()
     first, number, second = ju.load_pytree(tmp_path)
@@ -361,7 +363,7 @@ def test_no_second_copy(tmp_path, kind):
         x = jax.device_put(x, on_mesh((4,), None, "x") if kind == "sharded" else None)
     assert peak_of(lambda: ju.save_pytree(x, tmp_path)) < 0.25 * x.nbytes
     assert peak_of(lambda: ju.load_pytree(tmp_path)) < 1.05 * x.nbytes
-    assert peak_of(lambda: saved_shapes(tmp_path)) < 2**20
+    assert peak_of(lambda: read_safetensors(tmp_path / "tree.safetensors", shapes_only=True)) < 2**20
     (tmp_path / "tree.safetensors").unlink()
 
 
