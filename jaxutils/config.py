@@ -6,9 +6,11 @@
 __all__ = ['main_config', 'load_json', 'validate_configs', 'Config', 'get_config', 'set_config', 'AliasDict', 'slurm_infos',
            'BaseParser']
 
-# %% ../nbs/00_config.ipynb #19dc0799
+# %% ../nbs/00_config.ipynb #cec76aff
+import copy
 import dataclasses
 import functools
+import inspect
 import json
 import os
 import sys
@@ -19,7 +21,6 @@ from typing import Any, Self, TypeVar
 import jax
 
 from ._core.checks import check_int, printable, warn
-from ._core.dataclass_fields import dataclass_from, with_checked_fields
 from ._files.json_text import ExplainingDecoder, explain_bytes
 from ._files.paths import as_path
 
@@ -72,7 +73,57 @@ def __getattr__(name: str) -> type:
 # %% ../nbs/00_config.ipynb #dbd79788
 _all_ = ["BaseParser"]
 
-# %% ../nbs/00_config.ipynb #ee9769c5
+# %% ../nbs/00_config.ipynb #7ab04731
+def _dataclass_from(kind: Any, values: Mapping[str, Any]) -> Any:
+    "A dict of fields as an instance of the dataclass `kind`. Types unknown to pydantic are checked by `isinstance`."
+    import pydantic
+
+    if pydantic.VERSION.startswith("1."):
+        return _by_pydantic_1(pydantic, kind, values)
+    rules = pydantic.ConfigDict(extra="forbid", arbitrary_types_allowed=True, revalidate_instances="always")
+    rules["title"] = kind.__name__
+    # pydantic takes no rules for a bare dataclass, but hands them down to one inside another type.
+    return pydantic.TypeAdapter(kind | None, config=rules).validate_python(dict(values))
+
+
+def _by_pydantic_1(pydantic: Any, kind: Any, values: Mapping[str, Any]) -> Any:
+    class Rules(pydantic.BaseConfig):
+        extra, arbitrary_types_allowed, smart_union = pydantic.Extra.forbid, True, True
+        alias_generator = staticmethod(lambda name: name.removeprefix("field_"))  # a model may have no field "json"
+
+    def checked_as(hint: Any) -> Any:
+        def nested(value: Any) -> Any:
+            return _with_checked_fields(value) if isinstance(value, hint) else _by_pydantic_1(pydantic, hint, value)
+
+        if dataclasses.is_dataclass(hint):
+            return type("Nested", (), {"__get_validators__": staticmethod(lambda: [nested])})
+        return hint.type if isinstance(hint, dataclasses.InitVar) else hint
+
+    hints, arguments = typing.get_type_hints(kind, include_extras=True), inspect.signature(kind).parameters
+    needed = [
+        name
+        for name in hints
+        if name in arguments and (name in values or arguments[name].default is inspect.Parameter.empty)
+    ]
+    fields = {f"field_{name}": (checked_as(hints[name]), ...) for name in needed}
+    model = pydantic.create_model(kind.__name__, __config__=Rules, **fields).parse_obj(values)
+    return kind(**{name: getattr(model, f"field_{name}") for name in needed})
+
+# %% ../nbs/00_config.ipynb #8b107999
+def _with_checked_fields(instance: Any) -> Any:
+    "A dataclass instance itself if its fields have their declared types, else a copy with them converted."
+    hints = typing.get_type_hints(type(instance), include_extras=True)
+    values = {f.name: getattr(instance, f.name) for f in dataclasses.fields(instance) if f.init}
+    twin = dataclasses.make_dataclass(type(instance).__name__, [(name, hints[name]) for name in values])
+    checked = vars(_dataclass_from(twin, values))
+    changed = {name: new for name, new in checked.items() if repr(new) != repr(values[name])}
+    if changed:
+        instance = copy.copy(instance)
+        for name, value in changed.items():
+            object.__setattr__(instance, name, value)  # the class may be frozen
+    return instance
+
+# %% ../nbs/00_config.ipynb #ddf2fea1
 _T = TypeVar("_T")
 
 
@@ -97,11 +148,11 @@ def validate_configs(
     if not isinstance(cls, type) or not (issubclass(cls, models) or dataclasses.is_dataclass(cls)):
         raise TypeError(f"config_cls must be a pydantic model class or a dataclass, got {config_cls!r}")
     if isinstance(configs, config_cls):
-        return configs if isinstance(configs, models) else with_checked_fields(configs)
+        return configs if isinstance(configs, models) else _with_checked_fields(configs)
     if not isinstance(configs, Mapping):
         raise TypeError(f"configs must be a dict or an instance of {cls.__name__}, got {type(configs).__name__}")
     if not issubclass(cls, models):
-        return dataclass_from(cls, configs)
+        return _dataclass_from(cls, configs)
     model: Any = cls
     return (model.model_validate if hasattr(model, "model_validate") else model.parse_obj)(dict(configs))
 

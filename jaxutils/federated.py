@@ -44,11 +44,11 @@ from jaxutils._core.rows import (
 from ._privacy.marker import Mechanism, checked_step
 from ._privacy.mechanism import private_gradient, stateless
 from ._privacy.plans import draws_in, record_of
+from .averages import RunningMean
 from .config import get_config
 from .grads import mean_grad
 from .privacy import PrivacyPlan
 from .training import TrainState
-from .trees import RunningMean
 
 # %% ../nbs/04a_federated.ipynb #a30ed1de
 def dirichlet_partition(

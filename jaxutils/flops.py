@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['compute_flops', 'count_flops', 'compute_flops_v2', 'mfu']
 
-# %% ../nbs/05_flops.ipynb #15fc870a
+# %% ../nbs/05_flops.ipynb #ed73da16
 import functools
 import logging
 import math
@@ -21,11 +21,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ._core.checks import Table, check_int, check_number, warn
+from ._core.checks import Table, check_function, check_int, check_number, warn
 from jaxutils._core.jaxprs import (
     RUNS_PROGRAMS,
     Eqn,
     Jaxpr,
+    atom_type,
     column_axes,
     inner_jaxprs,
     repeats_of,
@@ -68,14 +69,10 @@ def compute_flops(
     block = per_multiply_add * (projections + attention + mlp) + softmax
     return layers * block + per_multiply_add * (embedding + logits)
 
-# %% ../nbs/05_flops.ipynb #c5492ece
-def _operand_shape(variable: Any) -> tuple[int, ...]:
-    return variable.aval.shape
-
-
+# %% ../nbs/05_flops.ipynb #c0537fff
 def _product_multiply_adds(eqn: Eqn) -> int:
     "Of a matrix product: plain, ragged or block-scaled."
-    lhs, rhs = map(_operand_shape, eqn.invars[:2])
+    lhs, rhs = (atom_type(x).shape for x in eqn.invars[:2])
     return math.prod(lhs) * math.prod(rhs[axis] for axis in column_axes(eqn))
 
 
@@ -89,7 +86,7 @@ def _taps(outputs: int, kernel: int, stride: int, pad: int, spread: int, dilatio
 
 def _convolution_multiply_adds(eqn: Eqn) -> int:
     "Of a convolution. The kernel holds only the input channels of one group, so groups need no rule."
-    p, kernel, out = eqn.params, _operand_shape(eqn.invars[1]), _operand_shape(eqn.outvars[0])
+    p, kernel, out = eqn.params, atom_type(eqn.invars[1]).shape, atom_type(eqn.outvars[0]).shape
     _, kernel_axes, out_axes = p["dimension_numbers"]
     _, channels_in, *window = (kernel[axis] for axis in kernel_axes)
     batch, channels_out, *places = (out[axis] for axis in out_axes)
@@ -132,10 +129,10 @@ _FREE = frozenset(
     threefry2x32 tile tiled_product to_edtype top_k transpose unstack xor zeros_like""".split()
 )
 
-# %% ../nbs/05_flops.ipynb #22096bfb
+# %% ../nbs/05_flops.ipynb #c5a796c1
 def _floats(*variables: Any) -> int:
     "How many floating (or complex) elements these hold."
-    return sum(math.prod(_operand_shape(v)) for v in variables if jnp.issubdtype(v.aval.dtype, jnp.inexact))
+    return sum(math.prod(x.shape) for x in map(atom_type, variables) if jnp.issubdtype(x.dtype, jnp.inexact))
 
 
 def _price(eqn: Eqn) -> int | None:
@@ -157,7 +154,7 @@ def _price(eqn: Eqn) -> int | None:
         return _floats(eqn.invars[2])
     return 0 if name in _FREE else None
 
-# %% ../nbs/05_flops.ipynb #259b2629
+# %% ../nbs/05_flops.ipynb #67e03ba5
 def _runs(eqn: Eqn, scope: str, while_trips: int | None) -> list[tuple[Jaxpr, int]]:
     "The programs that a call runs, each with how many times."
     if eqn.primitive.name != "while":
@@ -171,20 +168,30 @@ def _runs(eqn: Eqn, scope: str, while_trips: int | None) -> list[tuple[Jaxpr, in
     return [(condition, while_trips + 1), (body, while_trips)]
 
 
-def _walk(jaxpr: Jaxpr, scope: str, runs: int, while_trips: int | None, uncounted: set[str]) -> Counter:
-    "The FLOPs of `runs` runs of `jaxpr`, by scope and primitive. Adds the names of opaque calls to `uncounted`."
-    flops: Counter = Counter()
+def _walk(
+    jaxpr: Jaxpr, scope: str, while_trips: int | None, seen: dict[Jaxpr, Counter], uncounted: set[str]
+) -> Counter:
+    "The FLOPs of one run of `jaxpr`, by inner scope and primitive. Adds the names of opaque calls to `uncounted`."
+    if jaxpr in seen:
+        return seen[jaxpr]
+    flops = seen[jaxpr] = Counter()
     for eqn in jaxpr.eqns:
-        name, here = eqn.primitive.name, "/".join(filter(None, (scope, scope_of(eqn))))
-        if name in RUNS_PROGRAMS and (programs := _runs(eqn, here, while_trips)):
-            parts = [_walk(program, here, runs * times, while_trips, uncounted) for program, times in programs]
-            for part in [max(parts, key=Counter.total)] if name == "cond" else parts:
-                flops.update(part)
+        name, own = eqn.primitive.name, scope_of(eqn)
+        if name in RUNS_PROGRAMS and (programs := _runs(eqn, here := _nested(scope, own), while_trips)):
+            parts = [
+                (_walk(program, here, while_trips, seen, uncounted), times) for program, times in programs if times
+            ]
+            for part, times in [max(parts, key=lambda part: part[0].total())] if name == "cond" else parts:
+                flops.update({(_nested(own, inner), op): int(times) * count for (inner, op), count in part.items()})
         elif (price := _price(eqn)) is None:
             uncounted.add(name)
-        elif price and runs:
-            flops[here, name] += int(price) * int(runs)
+        elif price:
+            flops[own, name] += int(price)
     return flops
+
+
+def _nested(*scopes: str) -> str:
+    return "/".join(filter(None, scopes))
 
 # %% ../nbs/05_flops.ipynb #4b1b1773
 @dataclass(frozen=True, repr=False)
@@ -229,7 +236,7 @@ def _trace_arrays(fn: Callable[..., Any], args: tuple[Any, ...]) -> Jaxpr:
 
     return trace_jaxpr(on_arrays, *filter(_is_traced, leaves))
 
-# %% ../nbs/05_flops.ipynb #3d43a404
+# %% ../nbs/05_flops.ipynb #483b848f
 def count_flops(
     fn: Callable[..., Any],  # Any function that JAX can trace
     *args: Any,  # Its arguments: trees of arrays or `jax.ShapeDtypeStruct`s
@@ -245,13 +252,12 @@ def count_flops(
     Returns:
         Has `.matmul`, `.total`, `.by_op`, `.by_scope` and `.uncounted`, and prints as a table
     """
-    if not callable(fn):
-        raise TypeError(f"fn must be a function, got {type(fn).__name__}")
+    check_function("fn", fn)
     trips = None if while_trips is None else check_int("while_trips", while_trips, 0)
     uncounted: set[str] = set()
     by_op: Counter = Counter()
     by_scope: Counter = Counter()
-    for (scope, name), flops in _walk(_trace_arrays(fn, args), "", 1, trips, uncounted).items():
+    for (scope, name), flops in _walk(_trace_arrays(fn, args), "", trips, {}, uncounted).items():
         by_op[name] += flops
         by_scope[scope] += flops
     return _FlopCount(
@@ -262,7 +268,7 @@ def count_flops(
         uncounted=tuple(sorted(uncounted)),
     )
 
-# %% ../nbs/05_flops.ipynb #f5ae0629
+# %% ../nbs/05_flops.ipynb #f4fe0402
 def compute_flops_v2(
     apply_fn: Callable[..., Any],  # The function to count
     dummy_inputs: Sequence[Any],  # Its arguments, in a list or tuple; only their shapes and dtypes matter
@@ -270,7 +276,7 @@ def compute_flops_v2(
     *,
     while_trips: int | None = None,  # As in `count_flops`
 ) -> int | float:  # The total of `count_flops`, or half of it
-    """The FLOPs of `apply_fn(*dummy_inputs)` as one number. Warns if that leaves out an opaque call.
+    """The FLOPs of `apply_fn(*dummy_inputs)` as one number. It refuses a call whose cost is not known.
 
     Args:
         apply_fn: The function to count
@@ -285,10 +291,13 @@ def compute_flops_v2(
         raise TypeError(f"dummy_inputs must be a list or tuple of arguments, got {type(dummy_inputs).__name__}")
     count = count_flops(apply_fn, *dummy_inputs, while_trips=while_trips)
     if count.uncounted:
-        warn(f"The FLOP count leaves out {', '.join(count.uncounted)}, of unknown cost: add that to it yourself.")
+        raise ValueError(
+            f"apply_fn calls {', '.join(count.uncounted)}, whose cost is not known. "
+            "count_flops gives the total of the rest, to which you can add it"
+        )
     return count.total / 2 if fuse_multiply_add else count.total
 
-# %% ../nbs/05_flops.ipynb #ae841a0f
+# %% ../nbs/05_flops.ipynb #76b3f03d
 # TFLOP/s of one JAX device, by the words of its `device_kind`. The first match wins.
 _PEAK_TFLOPS = {
     "GB300": 2500,
@@ -311,9 +320,10 @@ _PEAK_TFLOPS = {
     "T4": 65,
     "MI325X": 1307.4,
     "MI300X": 1307.4,
+    "TPU8t": 996.1,
     "TPU8i": 1101 / 2,  # Where a figure is halved, a chip is two devices.
-    "TPU7x": 2310 / 2,
-    "TPU7": 2310 / 2,
+    "TPU7x": 2307 / 2,
+    "TPU7": 2307 / 2,
     "TPU v6 lite": 918,
     "TPU v6e": 918,
     "TPU v5 lite": 197,

@@ -6,7 +6,7 @@
 __all__ = ['reduce_fn', 'log_softmax_with_stop_grad_normalizing_constant', 'softmax_cross_entropy', 'linear_cross_entropy',
            'topk_correct', 'any_in']
 
-# %% ../nbs/03_losses.ipynb #fb781538
+# %% ../nbs/03_losses.ipynb #46b75100
 import math
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -17,11 +17,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from ._core.checks import check_int, check_number, concrete, is_float, warn, widen
-from ._core.leaves import is_too_wide, numeric_leaves
+from ._core.checks import check_int, check_number, concrete, is_float, widen
+from ._core.leaves import fits, numeric_leaves
 from ._core.meshes import on_auto_axes
-from ._losses.inputs import check_logits, class_numbers, real_array, real_scores
-from ._losses.tiles import tiled_losses
+from ._losses.logits import check_logits, class_numbers, real_array, real_scores, tiled_losses
 
 # %% ../nbs/03_losses.ipynb #2ccfcc5f
 def _unwrapped(name: str, x: Any, as_float: bool = False) -> jax.Array:
@@ -34,7 +33,7 @@ def _check_reduction(name: str, mode: Any) -> None:
     if mode is not None and not (isinstance(mode, str) and mode in ("sum", "mean", "none")):
         raise ValueError(f"{name} must be 'sum', 'mean', 'none' or None, got {mode!r}")
 
-# %% ../nbs/03_losses.ipynb #f55d2891
+# %% ../nbs/03_losses.ipynb #8af60f6d
 def reduce_fn(
     x: ArrayLike,  # Values of any shape
     mode: str | None,  # `"sum"`, `"mean"`, or `"none"` or `None` to leave them as they are
@@ -49,18 +48,20 @@ def reduce_fn(
         A scalar (of at least float32, for floats), or `x`
     """
     _check_reduction("mode", mode)
-    values = _unwrapped("x", x, as_float=mode == "mean")
+    given = x if hasattr(x, "dtype") else real_array("x", x)
+    values = _unwrapped("x", given, as_float=mode == "mean")
     if mode in (None, "none"):
         return values
     if mode == "mean":
         return widen(values).mean()
-    if (
-        jnp.issubdtype(values.dtype, jnp.integer)
-        and (known := concrete(x if hasattr(x, "dtype") else values)) is not None
-    ):
-        if values.dtype.itemsize <= 4 and is_too_wide(total := known.sum(dtype=f"{values.dtype.kind}8")):
-            warn(f"x sums to {total}, which wraps round in 32 bits. Pass floats, or use jax_enable_x64.")
-    return (widen(values) if is_float(values) else values).sum()
+    total = (widen(values) if is_float(values) else values).sum()
+    if jnp.issubdtype(values.dtype, jnp.integer) and (known := concrete(given)) is not None:
+        exact = int(known.sum(dtype=object if values.dtype.itemsize == 8 else np.int64))
+        if not jnp.iinfo(total.dtype).min <= exact <= jnp.iinfo(total.dtype).max:
+            raise ValueError(
+                f"x sums to {exact}, which would wrap round in {total.dtype}. Use floats or wider integers"
+            )
+    return total
 
 # %% ../nbs/03_losses.ipynb #5dbe5f2b
 def _shift_and_normalizer(x: jax.Array, axis: Any = -1) -> tuple[jax.Array, jax.Array]:
@@ -71,12 +72,12 @@ def _shift_and_normalizer(x: jax.Array, axis: Any = -1) -> tuple[jax.Array, jax.
     total = jnp.exp(jnp.where(x == -jnp.inf, -jnp.inf, x - shift)).sum(axis, keepdims=True)
     return shift, jnp.log(jnp.where(total == 0, 1, total))
 
-# %% ../nbs/03_losses.ipynb #89f9963c
+# %% ../nbs/03_losses.ipynb #43ce00ae
 def log_softmax_with_stop_grad_normalizing_constant(
     x: ArrayLike,  # Logits
     axis: int | tuple[int, ...] | None = -1,  # The axis or axes that hold one distribution
     where: ArrayLike | None = None,  # Which logits take part; broadcasts to `x`'s shape
-    initial: ArrayLike | None = None,  # Accepted for old callers, and never needed
+    initial: ArrayLike | None = None,  # The classic helper's argument; it has no effect
 ) -> jax.Array:  # Log-probabilities in at least float32, `-inf` where `where` is false
     """The values of `jax.nn.log_softmax`, with no gradient through the normaliser.
 
@@ -84,7 +85,7 @@ def log_softmax_with_stop_grad_normalizing_constant(
         x: Logits
         axis: The axis or axes that hold one distribution
         where: Which logits take part; broadcasts to `x`'s shape
-        initial: Accepted for old callers, and never needed
+        initial: The classic helper's argument; it has no effect
 
     Returns:
         Log-probabilities in at least float32, `-inf` where `where` is false
@@ -92,8 +93,7 @@ def log_softmax_with_stop_grad_normalizing_constant(
     logits = widen(real_array("x", x))
     if where is not None:
         allowed = real_scores("where", where)
-        sizes = zip(allowed.shape[::-1], logits.shape[::-1], strict=False)
-        if allowed.ndim > logits.ndim or any(ours not in (1, theirs) for ours, theirs in sizes):
+        if not fits(allowed.shape, logits.shape):
             raise ValueError(f"where must broadcast to the shape of x, {logits.shape}, got {allowed.shape}")
         logits = jnp.where(jnp.broadcast_to(allowed, logits.shape), logits, -jnp.inf)
     shift, normalizer = _shift_and_normalizer(logits, axis)
@@ -220,7 +220,7 @@ def _rank(logits: jax.Array, labels: jax.Array) -> jax.Array:
     )
     return jnp.where(has_nan | ~valid.any(-1), classes, count)
 
-# %% ../nbs/03_losses.ipynb #f7f2fabb
+# %% ../nbs/03_losses.ipynb #ff28c9ce
 @partial(jax.jit, static_argnames="topk")
 def _topk_hits(logits: jax.Array, labels: jax.Array, mask: jax.Array | None, topk: tuple[int, ...]) -> list[jax.Array]:
     "All the array work of `topk_correct` as one compiled call, so that it is fast outside `jit` too."
@@ -233,9 +233,7 @@ def _check_mask(mask: Any, rows: tuple[int, ...]) -> Any:
     "`mask` in a shape that cannot enlarge an array of shape `rows`."
     mask = real_scores("mask", mask)
     fitted = mask[..., 0] if mask.shape[len(rows) :] == (1,) else mask
-    if fitted.ndim and (
-        fitted.ndim != len(rows) or any(m not in (1, n) for m, n in zip(fitted.shape, rows, strict=True))
-    ):
+    if fitted.ndim not in (0, len(rows)) or not fits(fitted.shape, rows):
         raise ValueError(f"mask must have shape {rows} or {(*rows, 1)}, got {mask.shape}")
     return fitted
 

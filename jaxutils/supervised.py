@@ -6,7 +6,7 @@
 __all__ = ['l2_loss_hk', 'hinge_loss_hk', 'bce_loss_hk', 'sce_loss_hk', 'regression_pred', 'linear_svm_classify',
            'logreg_classify', 'multiclass_classify']
 
-# %% ../nbs/03a_supervised.ipynb #d6d7dfa9
+# %% ../nbs/03a_supervised.ipynb #2557130c
 import inspect
 from typing import Any
 
@@ -18,9 +18,9 @@ from jax.typing import ArrayLike
 from ._core.checks import check_number, concrete, wide_dtype, widen
 from ._core.leaves import is_too_wide
 from ._core.rows import warn_if_wrapping
-from ._losses.inputs import check_logits, class_numbers, real_array
+from ._losses.logits import check_logits, class_numbers, real_array
+from .arithmetic import global_l2_norm_sq
 from .losses import softmax_cross_entropy
-from .trees import global_l2_norm_sq
 
 # %% ../nbs/03a_supervised.ipynb #d3600e5c
 def _needs_names(apply: Any) -> bool:
@@ -79,7 +79,7 @@ def l2_loss_hk(
     predictions, targets = _predictions_and_targets(model, params, batch)
     return jnp.mean(jnp.square(predictions - widen(targets))) / 2
 
-# %% ../nbs/03a_supervised.ipynb #5848a98d
+# %% ../nbs/03a_supervised.ipynb #1297260f
 def hinge_loss_hk(
     model: Any,  # Has `apply(params, inputs)`, which returns scores
     params: Any,  # The model's parameters; all are regularised, biases too
@@ -102,9 +102,10 @@ def hinge_loss_hk(
     if (known := concrete(targets)) is not None and (wrong := known[np.abs(known) != 1]).size:
         raise ValueError(f"targets must be -1 or +1, got {wrong[0]}; for labels of 0 and 1, pass 2.0 * labels - 1")
     penalty = jnp.asarray(reg, scores.dtype) / 2 * global_l2_norm_sq(params)
-    return jax.nn.relu(1 - widen(targets) * scores).mean() + penalty
+    signs = widen(targets)
+    return jnp.where(abs(signs) == 1, jax.nn.relu(1 - signs * scores), jnp.nan).mean() + penalty
 
-# %% ../nbs/03a_supervised.ipynb #d8f3bb2f
+# %% ../nbs/03a_supervised.ipynb #94ea747e
 def bce_loss_hk(
     model: Any,  # Has `apply(params, inputs)`, which returns logits
     params: Any,  # The model's parameters
@@ -129,7 +130,8 @@ def bce_loss_hk(
         return probability * jax.nn.softplus(jnp.where((probability == 0) & (against == jnp.inf), 0, against))
 
     positive = widen(targets)
-    return jnp.mean(cost(positive, -logits) + cost(1 - positive, logits))
+    losses = cost(positive, -logits) + cost(1 - positive, logits)
+    return jnp.where((positive >= 0) & (positive <= 1), losses, jnp.nan).mean()
 
 # %% ../nbs/03a_supervised.ipynb #3cd7c8ab
 def sce_loss_hk(

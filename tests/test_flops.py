@@ -231,8 +231,21 @@ def test_opaque_calls_are_named_even_in_a_cheap_branch(name):
 
     count = ju.count_flops(program, shaped(N, N))
     assert count.uncounted == (name,) and count.matmul == ONE and name in str(count)
-    with pytest.warns(UserWarning, match=name):
-        assert ju.compute_flops_v2(program, [shaped(N, N)]) == ONE / 2
+    with pytest.raises(ValueError, match=name):
+        ju.compute_flops_v2(program, [shaped(N, N)])
+
+
+@pytest.mark.parametrize(
+    "wrap", [jax.jit, lambda f: jax.jit(jax.checkpoint(f)), lambda f: jax.jit(lambda x: lax.cond(x[0, 0] > 0, f, f, x))]
+)
+def test_a_reused_program_is_counted_once(wrap):
+    def twice(f):
+        return wrap(lambda x: f(f(x)))
+
+    nested = jax.named_scope("inner")(lambda x: x @ x)
+    for _ in range(24):
+        nested = twice(nested)
+    assert ju.count_flops(jax.named_scope("outer")(nested), shaped(N, N)).by_scope == {"outer/inner": 2**24 * ONE}
 
 
 def test_scopes_nest_through_calls_and_gradients():
@@ -299,7 +312,8 @@ def test_huge_shapes_are_counted_exactly_and_nothing_compiles(caplog):
         ("NVIDIA GB300", 2500),
         ("TPU v2", 22.5),
         ("TPU v3", 61.5),
-        ("TPU7", 1155),
+        ("TPU7x", 1153.5),
+        ("TPU8t", 996.1),
         ("TPU8i", 550.5),
         ("TPU v5 lite", 197),
         ("TPU v5", 459),

@@ -10,8 +10,8 @@ from jax import lax
 from test_ghost import ROWS, TABLE, WILD, W, X, assert_right, materialised, normal, per_row, scan, tokens, weight
 
 from jaxutils._clipping.factors import NotFactored, Product
-from jaxutils._clipping.shape_rules import _reshaped_term
-from jaxutils._clipping.terms import Term
+from jaxutils._clipping.interpreter import Term
+from jaxutils._clipping.rules import _reshaped_term
 
 
 def two_layers(x, first, second):

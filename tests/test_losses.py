@@ -251,8 +251,10 @@ def test_numpy_integers_beyond_32_bits_do_not_wrap():
     with pytest.warns(UserWarning, match="inputs"):
         assert ju.multiclass_classify(SimpleNamespace(apply=lambda params, x: x), None, counts).tolist() == [0]
     assert ju.reduce_fn(np.uint32([2**31, 2**31 - 1]), "sum") == np.uint32(2**32 - 1)
-    with pytest.warns(UserWarning, match="sums to 4294967296"):
+    with pytest.raises(ValueError, match="sums to 4294967296"):
         ju.reduce_fn(jnp.full(4, 2**30), "sum")
+    with jax.enable_x64(), pytest.raises(ValueError, match="would wrap round in int64"):
+        ju.reduce_fn([2**62, 2**62], "sum")
 
 
 @pytest.mark.parametrize(

@@ -68,8 +68,18 @@ def test_a_class_from_the_core_has_its_entry_on_the_public_page():
 
 def test_entries_come_in_the_order_of_the_source():
     trees, checkpoints = text_of("00a_trees"), text_of("01b_checkpoints")
-    assert trees.index("{#model_add ") < trees.index("{#model_subtract ") and trees.count("{#flatten_haiku_tree ") == 1
+    assert trees.index("{#to_bf16 ") < trees.index("{#from_bf16 ") and trees.count("{#flatten_haiku_tree ") == 1
     assert checkpoints.index("{#checkpoints.save ") < checkpoints.index("{#checkpoints.restore ")
+
+
+def test_a_name_that_two_modules_offer_has_its_entry_where_it_is_defined():
+    assert entries.addresses()["global_norm"] == "arithmetic.html#global_norm"
+    assert "{#global_norm " in text_of("00aa_arithmetic") and "{#global_norm " not in text_of("00a_trees")
+
+
+def test_open_source_is_read_and_not_run():
+    (cell,) = (cell for cell in cells_of("00aa_arithmetic") if "def _norm(" in cell.source)
+    assert cell.cell_type == "markdown" and cell.source.startswith('<details class="source" open>')
 
 
 def test_public_names_are_linked_once_and_others_never():

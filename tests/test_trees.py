@@ -177,7 +177,7 @@ def test_right_value(case):
 
 
 REFUSED = [  # the call, the error and a part of its message
-    (lambda: ju.model_divide({"b": jnp.ones(3)}, {"b": jnp.ones((3, 1))}), ValueError, "leaf 'b' has shape (3,)"),
+    (lambda: ju.model_divide({"b": jnp.ones(3)}, {"b": jnp.ones((3, 1))}), ValueError, "b: expected shape (3,)"),
     (lambda: ju.model_add(jnp.ones((1, 3)), jnp.ones((3, 1))), ValueError, "(3, 1)"),
     (lambda: ju.model_add({"w": ONE}, {"v": ONE}), ValueError, "v: only params_2 has it\n  w: only params_1 has it"),
     (lambda: ju.recover_tree(["a\x1b", "a\x1b"], [1, 2]), ValueError, "x1b' twice"),
@@ -185,7 +185,7 @@ REFUSED = [  # the call, the error and a part of its message
     (lambda: ju.model_add({"n": np.array(2**40)}, {"n": 1}), ValueError, "leaf 'n' holds an integer too large"),
     (lambda: ju.model_sqrt({"name": "run"}), TypeError, "leaf 'name'"),
     (lambda: ju.model_add_scalar(ONE, "1"), TypeError, "value must be a number"),
-    (lambda: ju.ema({"w": jnp.ones(3)}, {"w": jnp.ones((3, 1))}, 0.9, 0), ValueError, "leaf 'w'"),
+    (lambda: ju.ema({"w": jnp.ones(3)}, {"w": jnp.ones((3, 1))}, 0.9, 0), ValueError, "w: expected shape"),
     (lambda: ju.tf1_ema(ONE, ONE, -0.1, 0), ValueError, "decay"),
     (lambda: ju.tf1_ema(ONE, ONE, 0.9, -10), ValueError, "step"),
     (lambda: ju.model_average([]), ValueError, "at least one tree"),
@@ -293,6 +293,8 @@ def test_sharded_leaves(axis_type):
         assert same["w"].sharding.is_equivalent_to(tree["w"].sharding, 2)
         assert_array_equal(same["w"], values)
     assert_allclose(ju.global_norm(tree), np.sqrt(3 + (values**2).sum()), rtol=1e-6)
+    assert_allclose(ju.global_norm([tree] * 36), 6 * ju.global_norm(tree), rtol=1e-5)
+    assert "all-gather" not in jax.jit(ju.global_norm).lower([tree] * 36).compile().as_text()
     assert_array_equal(ju.model_unflatten(ju.model_flatten(tree), tree)["w"], values)
     assert_array_equal(ju.unstack_tree(ju.stack_trees([tree, tree]))[1]["w"], values)
     assert_array_equal(ju.unstack_tree(tree["w"].T)[1], values[:, 1])
@@ -310,6 +312,8 @@ def test_containers_and_keys():
     assert list(ju.flatten_tree(tree, "/")) == ["key", "layers/0/x"]
     assert ju.unstack_tree(ju.stack_trees([tree] * 2))[1]["key"] == tree["key"]
     assert ju.split_tree({"a": (1, 2), "b": None}, {"a": 0, "b": None}, 2) == [{"a": 1, "b": None}, {"a": 2, "b": None}]
+    assert ju.split_tree({"a": ([1, 2], None)}, {"a": 0}, 2) == [{"a": [1, 2]}, {"a": None}]
+    assert ju.unstack_tree({"a": np.ones((0, 2))}) == []
     mine = np.ones(2)
     assert not np.shares_memory(ju.npify(mine), mine)
     chex.assert_trees_all_equal(ju.model_zeros_like(Point(1, 2.0)), Point(0, 0.0))
@@ -323,14 +327,30 @@ def test_summary_of_odd_leaves():
     assert str(ju.summarize({})).endswith("0 leaves, 0 values, 0 bytes")
 
 
-@pytest.mark.filterwarnings("error")
-def test_integer_results_do_not_wrap_in_silence():
+def test_integer_results_do_not_wrap():
     assert ju.model_add({"seen": np.array(2**30)}, {"seen": 2**30 - 1})["seen"] == 2**31 - 1
     for call in [
         lambda: ju.model_add({"seen": np.array(2**30)}, {"seen": 2**30}),
+        lambda: ju.model_add({"seen": np.uint8(200)}, {"seen": np.uint8(100)}),
         lambda: ju.model_subtract({"seen": jnp.uint32(1)}, {"seen": jnp.uint32(2)}),
         lambda: ju.model_multiply_scalar({"seen": jnp.array([1, 2**20]), "w": 1.0}, 2**11),
     ]:
-        with pytest.warns(UserWarning, match="'seen' wraps round") as caught:
+        with pytest.raises(ValueError, match="'seen' would wrap round"):
             call()
-        assert [warning.filename for warning in caught] == [__file__]
+    with jax.enable_x64():
+        assert ju.model_add(np.array(2**63 - 2), 1) == 2**63 - 1
+        with pytest.raises(ValueError, match="would wrap round in int64"):
+            ju.model_add(np.array(2**63 - 1), 1)
+
+
+def test_norm_of_many_leaves():
+    kinds = [np.ones((), bf16), np.ones((2, 2), f32), np.ones(0, f32), np.full(1, 2j, np.complex64), 4]
+    tree = [*kinds * 14, np.ones((150, 150), f32)]
+    norm, grads = jax.jit(jax.value_and_grad(ju.global_norm, allow_int=True))(tree)
+    assert_allclose([norm**2, ju.global_l2_norm_sq(tree)], 14 * 25 + 150**2, rtol=1e-5)
+    assert_allclose([grads[1][0, 0], grads[-1][0, 0]], 1 / norm, rtol=1e-5)
+
+
+def test_the_norm_has_no_reduction_for_each_small_leaf():
+    leaves = [jax.ShapeDtypeStruct((i % 7, 3), f32) for i in range(600)]
+    assert jax.jit(ju.global_norm).lower(leaves).as_text().count("stablehlo.reduce") < 12

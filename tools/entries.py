@@ -21,13 +21,16 @@ from tools.docstrings import Argument, arguments
 
 @cache
 def addresses() -> dict[str, str]:
-    """The address of each public name and method. It is on the page of its public module, wherever it is defined."""
+    """The address of each public name and method. It is on the public page that defines it, or else that offers it."""
     found = {}
     for module, symbols in index["syms"].items():
         if "._" in module:
             continue
         page = next(iter(symbols.values()))[0].partition("#")[0]
         for name in sorted(set(importlib.import_module(module).__all__) & set(jaxutils.__all__)):
+            home = getattr(jaxutils, name).__module__
+            if home != module and "._" not in home:
+                continue
             members = (f"{name}.{member}" for member in vars(getattr(jaxutils, name)))
             methods = [member for member in members if f"{module}.{member}" in symbols]
             found |= {each: f"{page}#{each.lower()}" for each in [name, *methods] if "._" not in each}

@@ -33,10 +33,9 @@ def _statements(cell: Any) -> list[ast.stmt]:
     return (cell.parsed_() or []) if cell.cell_type == "code" else []
 
 
-def _is_folded(cell: Any) -> bool:
-    """Whether nbdev would drop this cell. With `echo: true` its author keeps it open."""
-    asked = cell.directives_.keys() if cell.cell_type == "code" else set()
-    return bool(asked & {"export", "exporti", "default_exp"}) and "echo" not in asked
+def _is_source(cell: Any) -> bool:
+    """Whether a cell is part of the package. A reader may read it, but runs only the other cells."""
+    return cell.cell_type == "code" and bool(cell.directives_.keys() & {"export", "exports", "exporti", "default_exp"})
 
 
 def _asked_name(cell: Any) -> str | None:
@@ -87,10 +86,10 @@ class show_imports(Processor):
             return
         module = importlib.import_module(f"jaxutils.{target}")
         heads = [c for c in cells if _statements(c) and all(isinstance(s, Import) for s in _statements(c))][:2]
-        shown = [s for c in cells if not _is_folded(c) and c not in heads for s in _statements(c)]
+        shown = [s for c in cells if not _is_source(c) and c not in heads for s in _statements(c)]
         used = {node.id for statement in shown for node in ast.walk(statement) if isinstance(node, ast.Name)}
-        lines = {name: [f"from {module.__name__} import {name}"] for name in self._folded_names()}
-        for statement in (s for c in cells if _is_folded(c) or c in heads for s in _statements(c)):
+        lines = {name: [f"from {module.__name__} import {name}"] for name in self._source_names()}
+        for statement in (s for c in cells if _is_source(c) or c in heads for s in _statements(c)):
             for alias in statement.names if isinstance(statement, Import) else []:
                 alone = type(statement)(**vars(statement) | {"names": [alias]})
                 lines.setdefault(alias.asname or alias.name.partition(".")[0], []).append(ast.unparse(alone))
@@ -104,15 +103,15 @@ class show_imports(Processor):
             cells[:place] + [note, first] * bool(first.source) + [c for c in cells[place:] if c not in heads]
         )
 
-    def _folded_names(self) -> set[str]:
-        statements = [s for cell in self.nb.cells if _is_folded(cell) for s in _statements(cell)]
+    def _source_names(self) -> set[str]:
+        statements = [s for cell in self.nb.cells if _is_source(cell) for s in _statements(cell)]
         assigned = [n for s in statements if isinstance(s, ast.Assign | ast.AnnAssign) for n in ast.walk(s)]
         names = {n.id for n in assigned if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
         return names | {s.name for s in statements if isinstance(s, Definition)}
 
 
 class fold_source(Processor):
-    """Fold each exported definition, after its entry."""
+    """Show each exported definition after its entry: folded, or open under `exports` or `echo: true`."""
 
     def begin(self) -> None:
         cells: list[Any] = []
@@ -120,12 +119,15 @@ class fold_source(Processor):
         for cell in self.nb.cells:
             if not cell.get("is_entry"):
                 cells, waiting = cells + waiting, []
-            if not _is_folded(cell):
+            if not _is_source(cell):
                 cells.append(cell)
-            elif names := [f"<code>{s.name}</code>" for s in _statements(cell) if isinstance(s, Definition)]:
+                continue
+            names = [f"<code>{s.name}</code>" for s in _statements(cell) if isinstance(s, Definition)]
+            state = " open" if cell.directives_.keys() & {"exports", "echo"} else ""
+            if names or state:
                 cell.remove_directives()
-                summary = f"<summary>Source of {', '.join(names)}</summary>"
-                text = f'<details class="source">{summary}\n\n````python\n{cell.source}\n````\n\n</details>'
+                summary = f"<summary>Source{' of ' * bool(names)}{', '.join(names)}</summary>"
+                text = f'<details class="source"{state}>{summary}\n\n````python\n{cell.source}\n````\n\n</details>'
                 waiting = [mk_cell(text, "markdown", is_source=True)]
         self.nb.cells = cells + waiting
 
