@@ -5,26 +5,161 @@
 # %% auto #0
 __all__ = ['evaluate', 'predict']
 
-# %% ../nbs/03d_evaluation.ipynb #e35cf970
-from collections.abc import Callable
+# %% ../nbs/03d_evaluation.ipynb #f661f876
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
+import xxhash
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
-from jaxutils._core.checks import (
-    check_function,
-    leaf_label,
-    named_leaves,
-    warn,
-)
+from ._core.checks import check_function, check_int, is_key, leaf_label, named_leaves
+from ._core.guards import WrapCheck
+from ._core.leaves import check_structures, numeric_leaves
+from ._core.meshes import on_auto_axes, put
 from ._core.metrics import Means
-from ._core.rows import checked_loss, loss_sums
-from ._run.passes import one_pass
-from ._run.soundness import differ
+from ._core.precision import cast_loss
+from ._core.rows import Grouped, Padded, checked_loss, count_rows, loss_sums, one_mask
+from ._core.sources import as_numpy, is_source, row_reader
+from ._run.loaders import Epochs
+from ._run.placement import mesh_of, place_on_mesh, to_host, within_mesh
 
-# %% ../nbs/03d_evaluation.ipynb #691ca264
+# %% ../nbs/03d_evaluation.ipynb #1951d4fc
+def _real_rows(batch: Any, size: int | None) -> Iterator[Any]:
+    "The rows of `batch` that count, copied to the host, `size` at a time or all at once."
+    batch, places = jax.tree.map(to_host, batch), None
+    if isinstance(batch, Padded | Grouped):
+        batch, mask = one_mask(batch)
+        places = np.argwhere(np.asarray(mask))
+    count = count_rows(batch, "data") if places is None else len(places)
+
+    def take(x: Any, part: slice) -> Any:
+        if places is None:
+            return x[part] if is_key(x) else np.array(as_numpy(x[part]))  # a loader may reuse its buffer
+        first, *rest = places[part].T
+        return as_numpy(x[first[0] : first[-1] + 1])[first - first[0], *rest]
+
+    for start in range(0, count, size := size or max(count, 1)):
+        yield jax.tree.map(lambda x, part=slice(start, start + size): take(x, part), batch)  # noqa: B008
+
+
+def _parts(data: Any, batch_size: int) -> Iterator[tuple[Any, int | None]]:
+    "The trees of arrays that `data` consists of, each with the most rows to take of it at a time."
+    if isinstance(data, Epochs):
+        raise ValueError("data must end, and repeat_epochs does not: pass the loader itself")
+    is_leaf = jax.tree_util.all_leaves([data])
+    if is_leaf and isinstance(data, Iterable) and not isinstance(data, str | bytes) and not hasattr(data, "shape"):
+        yield from ((batch, None) for batch in data)
+    elif is_source(data):
+        count, read = len(data), row_reader(data)
+        yield from ((read(np.arange(i, min(i + batch_size, count))), None) for i in range(0, count, batch_size))
+    else:
+        yield data, batch_size
+
+# %% ../nbs/03d_evaluation.ipynb #2d589765
+_executables: dict[Hashable, Any] = {}  # the one that was used longest ago comes first
+
+
+def _executable(run: Callable[..., Any], arrays: list[Any]) -> Any:
+    "`run` compiled for `arrays`, or an equal program that was compiled before."
+    # With unused arguments dropped, two programs that read different ones could have the same text.
+    lowered = jax.jit(run, keep_unused=True).lower(*arrays)
+    text = lowered.as_text()
+    # The text tells neither which Python function is called back, nor a constant that JAX passes as one more argument.
+    if "callback" in text or text.partition("@main(")[2].partition("\n")[0].count("%arg") != len(arrays):
+        return lowered.compile()
+    places = tuple((jax.typeof(x), getattr(x, "sharding", None), getattr(x, "committed", None)) for x in arrays)
+    key = xxhash.xxh3_128_digest(text.encode()), places, jax.config.values["jax_default_device"]
+    _executables[key] = found = _executables.pop(key, None) or lowered.compile()
+    for old in list(_executables)[:-64]:
+        _executables.pop(old, None)
+    return found
+
+# %% ../nbs/03d_evaluation.ipynb #d4948da5
+def _compile_as_it_is(fn: Callable[..., Any], args: Any, mesh: Mesh | None) -> Callable[[list[Any]], Any]:
+    traced, shapes = jax.make_jaxpr(lambda args: fn(*args), return_shape=True)(args)
+    consts = place_on_mesh([x if isinstance(x, jax.Array) else jax.device_put(x) for x in traced.consts], mesh)
+
+    def over_data(*arrays: Any) -> list[Any]:
+        return jax.core.eval_jaxpr(traced.jaxpr, arrays[: len(consts)], *arrays[len(consts) :])
+
+    compiled = _executable(over_data, [*consts, *jax.tree.leaves(args)])
+    return lambda leaves: jax.tree.unflatten(jax.tree.structure(shapes), compiled(*consts, *leaves))
+
+
+def _fresh_jit(fn: Callable[..., Any], mesh: Mesh | None) -> Callable[..., Any]:
+    "Like `jax.jit(fn)`, but it takes no trace over from an earlier `_fresh_jit`."
+    programs: dict[Hashable, Callable[[list[Any]], Any]] = {}
+
+    def call(*args: Any) -> Any:
+        leaves, structure = jax.tree.flatten(args)
+        if (kind := (structure, *((jax.typeof(x), getattr(x, "sharding", None)) for x in leaves))) not in programs:
+            programs[kind] = _compile_as_it_is(fn, args, mesh)
+        return programs[kind](leaves)
+
+    return fn if jax.config.values["jax_disable_jit"] else call
+
+# %% ../nbs/03d_evaluation.ipynb #fec585d2
+def _on_devices(argument: str, tree: Any, mesh: Mesh | None) -> Any:
+    leaves, structure = numeric_leaves(argument, tree, as_float=True, keys=True)
+    return place_on_mesh(
+        structure.unflatten([x if isinstance(x, jax.Array) else jax.device_put(x) for x in leaves]), mesh
+    )
+
+
+def _shared_out(x: Any, mesh: Mesh | None) -> Any:
+    "Rows split over the first axis of `mesh`. JAX splits an argument only evenly, but a traced value in any way."
+    if mesh is None:
+        return x
+    by_rows, even = PartitionSpec(mesh.axis_names[0]), len(x) % mesh.devices.shape[0] == 0
+    if not isinstance(x, jax.core.Tracer):
+        return put(x, NamedSharding(mesh, by_rows if even else PartitionSpec()))
+    return x if even or jax.typeof(x).sharding.mesh.explicit_axes else jax.lax.with_sharding_constraint(x, by_rows)
+
+
+def _for_no_rows(fn: Callable[[Any], Any], filler: Any) -> Any:
+    "What `fn` would give if no row counts: sums of 0, and arrays of no rows. `filler` gives their shapes."
+    if filler is None:
+        raise ValueError("data must have at least one row, got none. An iterator can be read only once.")
+    rows, mask = one_mask(filler)
+    row = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape[mask.ndim :]), as_numpy(x[:1]).dtype), rows)
+    return jax.tree.map(lambda x: np.zeros(x.shape and (0, *x.shape[1:]), x.dtype), jax.eval_shape(fn, row))
+
+# %% ../nbs/03d_evaluation.ipynb #226d1c5e
+def _one_pass(
+    fn: Callable[..., Any], params: Any, data: Any, batch_size: int, key: Any, model_state: Any, mesh: Mesh | None
+) -> Iterator[Any]:
+    "`fn(params, rows, key, model_state)` for each batch of `data`, on the host."
+    batch_size, home = check_int("batch_size", batch_size), mesh_of((params, model_state), mesh)
+    given = {"params": params, "key": key, "model_state": model_state}
+    placed = [_on_devices(name, tree, home) for name, tree in given.items()]
+
+    @on_auto_axes
+    def on_batch(index: Any, rows: Any, params: Any, key: Any, model_state: Any) -> Any:
+        key = jax.random.fold_in(jax.random.key(0) if key is None else key, index)
+        return fn(params, jax.tree.map(lambda x: _shared_out(x, mesh), rows), key, model_state)
+
+    compiled, check, waiting = _fresh_jit(on_batch, home), WrapCheck(on_batch), deque[Any]()
+    index, filler = np.int32(0), None
+    for part, size in _parts(data, batch_size):
+        filler = part if isinstance(part, Padded | Grouped) and count_rows(part) else filler
+        for rows in _real_rows(part, size):
+            with within_mesh(home):
+                check(index, data=rows, **given)
+                waiting.append(compiled(index, jax.tree.map(lambda x: _shared_out(x, mesh), rows), *placed))
+            index += 1
+            if len(waiting) > 2:
+                yield jax.tree.map(to_host, waiting.popleft())
+    yield from (jax.tree.map(to_host, result) for result in waiting)
+    if index == 0:
+        with within_mesh(home):
+            nothing = _for_no_rows(lambda row: on_batch(index, row, *placed), filler)
+        yield nothing
+
+# %% ../nbs/03d_evaluation.ipynb #1da3d8f6
 def evaluate(
     loss_fn: Callable[..., Any],  # The loss function of training; with dropout, `partial(loss_fn, train=False)`
     params: Any,  # The parameters to judge
@@ -34,6 +169,7 @@ def evaluate(
     key: jax.Array | None = None,  # Folded with each batch's number; `jax.random.key(0)` by default
     model_state: Any = None,  # The loss function's fourth argument; a new one that it returns is ignored
     mesh: Mesh | None = None,  # Devices to split each batch over, as in `fit`
+    compute_dtype: DTypeLike | None = None,  # Cast floating parameters and batch leaves to this, as in `mean_grad`
 ) -> dict[str, float]:  # `"loss"` and each metric: the weighted mean over all of `data`, or 0 if nothing has weight
     """The exact mean loss and metrics over a data set.
 
@@ -45,30 +181,37 @@ def evaluate(
         key: Folded with each batch's number; `jax.random.key(0)` by default
         model_state: The loss function's fourth argument; a new one that it returns is ignored
         mesh: Devices to split each batch over, as in `fit`
+        compute_dtype: Cast floating parameters and batch leaves to this, as in `mean_grad`
 
     Returns:
         `"loss"` and each metric: the weighted mean over all of `data`, or 0 if nothing has weight
     """
     check_function("loss_fn", loss_fn)
+    loss_fn, means = cast_loss(loss_fn, compute_dtype), Means()
 
-    def sums(params: Any, rows: Any, mask: jax.Array, key: Any, model_state: Any) -> tuple[dict[str, jax.Array], Any]:
-        loss = checked_loss(loss_fn, params, rows, key, model_state)
-        return loss_sums(loss, mask), ~mask.all() & (
-            loss.model_state is not None and differ(model_state, loss.model_state)
-        )
+    def sums(*args: Any) -> dict[str, jax.Array]:
+        return loss_sums(checked_loss(loss_fn, *args), None)
 
-    means, tainted = Means(), False
-    for found, mixed_with_filler in one_pass(sums, params, data, batch_size, key, model_state, mesh):
-        weight, tainted = float(found.pop("weight")), tainted or mixed_with_filler
+    for found in _one_pass(sums, params, data, batch_size, key, model_state, mesh):
+        weight = float(found.pop("weight"))
         means.add_sums({name: float(x) for name, x in {"loss": found["loss"], **found}.items()}, weight)
-    if tainted:
-        warn(
-            "loss_fn changed model_state on a batch with filler rows, so they may have reached its batch statistics "
-            "and the result. Evaluate with stored statistics, as in partial(loss_fn, train=False)."
-        )
     return means.result()
 
-# %% ../nbs/03d_evaluation.ipynb #030de11d
+# %% ../nbs/03d_evaluation.ipynb #51256ee5
+def _joined(parts: list[Any]) -> Any:
+    "The results of all batches, end to end."
+    for part in parts[1:]:
+        check_structures("the first batch's result", jax.tree.structure(parts[0]), "each", jax.tree.structure(part))
+        for (name, first), x in zip(named_leaves(parts[0]), jax.tree.leaves(part), strict=True):
+            if x.shape[1:] != first.shape[1:]:
+                label = leaf_label("fn's result", name)
+                raise ValueError(
+                    f"{label} has rows of shape {first.shape[1:]} in one batch and {x.shape[1:]} in another. "
+                    "Pad them to one length, in the loader or in fn."
+                )
+    return jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
+
+# %% ../nbs/03d_evaluation.ipynb #eeb8ebaf
 def predict(
     fn: Callable[..., Any],  # Called as a loss function is; returns a tree of arrays with the batch axis first
     params: Any,  # Its first argument
@@ -78,6 +221,7 @@ def predict(
     key: jax.Array | None = None,  # Folded with each batch's number; `jax.random.key(0)` by default
     model_state: Any = None,  # The function's fourth argument, if it has one
     mesh: Mesh | None = None,  # Devices to split each batch over, as in `fit`
+    compute_dtype: DTypeLike | None = None,  # Cast floating parameters and batch leaves to this, as in `mean_grad`
 ) -> Any:  # That tree for all of `data`, as NumPy arrays, in order and without padding
     """A function's results for every row of a data set.
 
@@ -89,20 +233,20 @@ def predict(
         key: Folded with each batch's number; `jax.random.key(0)` by default
         model_state: The function's fourth argument, if it has one
         mesh: Devices to split each batch over, as in `fit`
+        compute_dtype: Cast floating parameters and batch leaves to this, as in `mean_grad`
 
     Returns:
         That tree for all of `data`, as NumPy arrays, in order and without padding
     """
     check_function("fn", fn)
+    fn = cast_loss(fn, compute_dtype)
 
-    def outputs(params: Any, rows: Any, mask: jax.Array, key: Any, model_state: Any) -> tuple[Any, jax.Array]:
-        result = fn(params, rows, key, *(() if model_state is None else (model_state,)))
+    def outputs(params: Any, rows: Any, key: Any, model_state: Any) -> Any:
+        result, count = fn(params, rows, key, *(() if model_state is None else (model_state,))), count_rows(rows)
         for name, x in named_leaves(result):
-            if np.shape(x)[:1] != mask.shape:
+            if np.shape(x)[:1] != (count,):
                 label = leaf_label("fn's result", name)
-                raise ValueError(f"{label} must have the batch axis first, of {len(mask)} rows, got {np.shape(x)}")
-        return result, mask
+                raise ValueError(f"{label} must have the batch axis first, of {count} rows, got {np.shape(x)}")
+        return result
 
-    passes = one_pass(outputs, params, data, batch_size, key, model_state, mesh)
-    parts = [jax.tree.map(lambda x, mask=mask: x[mask], result) for result, mask in passes]
-    return jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
+    return _joined(list(_one_pass(outputs, params, data, batch_size, key, model_state, mesh)))

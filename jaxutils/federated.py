@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['dirichlet_partition', 'federated_grad', 'Client', 'federated_round']
 
-# %% ../nbs/04a_federated.ipynb #40453a87
+# %% ../nbs/04a_federated.ipynb #7e531325
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -37,6 +37,7 @@ from jaxutils._core.rows import (
     Padded,
     check_optimizer,
     check_params,
+    checked_loss,
     one_mask,
     warn_if_wrapping,
     weighted_means,
@@ -219,7 +220,7 @@ def _without_new_state(loss_fn: Callable[..., Any]) -> Callable[..., Any]:
         "bias its statistics. Use group or layer normalisation, or federated_round, which averages the state",
     )
 
-# %% ../nbs/04a_federated.ipynb #a70261bf
+# %% ../nbs/04a_federated.ipynb #5f4af149
 def federated_grad(
     loss_fn: Callable[..., Any],  # As for `mean_grad`; it may read a `model_state` but not return one
     optimizer: optax.GradientTransformation,  # The clients' optimiser, which each starts afresh in every round
@@ -249,7 +250,8 @@ def federated_grad(
     if (plan is None) != (clip is None):
         raise ValueError("plan and clip go together: the plan's noise hides a client only if its update is bounded")
     size = None if local_batch_size is None else check_int("local_batch_size", local_batch_size)
-    local_grad = mean_grad(_without_new_state(loss_fn) if plan is None else stateless(loss_fn))
+    loss_fn = _without_new_state(loss_fn) if plan is None else stateless(loss_fn)
+    local_grad = mean_grad(functools.partial(checked_loss, loss_fn))  # which gives a scalar metric to each row
     training = _LocalTraining(
         local_grad, optax.with_extra_args_support(optimizer), check_int("local_steps", local_steps), size
     )

@@ -6,7 +6,7 @@
 __all__ = ['mean_grad', 'accumulate_gradient', 'clip_grads', 'clip_grads_by_norm', 'global_l2_clip', 'grad_update', 'Loss',
            'Gradient']
 
-# %% ../nbs/02_grads.ipynb #2b53f5e5
+# %% ../nbs/02_grads.ipynb #2a4be58d
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -22,17 +22,16 @@ from jaxutils._core.checks import (
     check_function,
     check_int,
     check_number,
-    concrete,
     is_float,
     leaf_label,
     path_name,
-    warn,
     wide_dtype,
     widen,
 )
+from ._core.guards import WrapCheck, refusing_filler, refusing_frozen_keys
 from ._core.leaves import check_like, numeric_leaves, scale_to_norm
-from ._core.meshes import on_auto_axes
-from ._core.precision import cast_loss, wide_grad
+from ._core.meshes import on_auto_axes, unsharded
+from ._core.precision import cast_loss, spacing_at, wide_grad
 from jaxutils._core.rows import (
     Gradient,
     Grouped,
@@ -43,11 +42,19 @@ from jaxutils._core.rows import (
     count_rows,
     split_rows,
     unpad,
-    warn_if_wrapping,
     weighted_means,
 )
 
-# %% ../nbs/02_grads.ipynb #3b077e0f
+# %% ../nbs/02_grads.ipynb #72a5dd6a
+def _next_state(old: Any, new: Any, mask: jax.Array | None) -> Any:
+    "The model state that a loss returned. It keeps its dtypes, and a batch that is all padding leaves it as it was."
+    if old is None:
+        raise ValueError("loss_fn returned a model_state but got none: pass the first one as model_state")
+    check_like(new, "the returned model_state", old, "the given one")
+    new = jax.tree.map(cast_like, new, old)
+    return new if mask is None else jax.tree.map(lambda a, b: jnp.where(mask.any(), a, b), new, old)
+
+# %% ../nbs/02_grads.ipynb #70ea8bdf
 def _whole_batch_grad(
     loss_fn: Callable[..., Any], params: Any, batch: Any, mask: Any, key: Any, state: Any
 ) -> Gradient:
@@ -58,12 +65,12 @@ def _whole_batch_grad(
         metrics = weighted_means(loss, mask)
         return metrics["loss"], (metrics, loss.weights, loss.model_state)
 
-    grads, (metrics, weights, new_state) = wide_grad(mean_loss, params)  # `jax.grad`, but see "Mixed precision"
+    grads, (metrics, weights, new_state) = wide_grad(mean_loss, params, scaled=True)  # see "Mixed precision"
     if weights is not None or mask is not None:  # with no weight at all, the model may have run on nonsense
         grads = jax.tree.map(lambda g: jnp.where(metrics["weight"] == 0, jnp.zeros_like(g), g), grads)
-    return Gradient(grads, metrics, new_state)
+    return Gradient(grads, metrics, state if new_state is None else _next_state(state, new_state, mask))
 
-# %% ../nbs/02_grads.ipynb #3fdc3978
+# %% ../nbs/02_grads.ipynb #f80ced9b
 def mean_grad(
     loss_fn: Callable[..., Any],  # `loss_fn(params, batch, key)`, with `model_state` fourth if there is one
     *,
@@ -81,25 +88,22 @@ def mean_grad(
         `grad_fn(params, batch, key, model_state=None)`
     """
     check_function("loss_fn", loss_fn)
-    microbatches, loss_fn = check_int("microbatches", microbatches), cast_loss(loss_fn, compute_dtype)
-    warn_once = functools.cache(warn)
-
-    def one_pass(params: Any, batch: Any, mask: Any, key: Any, state: Any) -> Gradient:
-        grads, metrics, new = _whole_batch_grad(loss_fn, params, batch, mask, key, state)
-        return Gradient(grads, metrics, state if new is None else _next_state(state, new, mask, warn_once))
+    microbatches = check_int("microbatches", microbatches)
+    loss_fn = refusing_frozen_keys(cast_loss(loss_fn, compute_dtype))
 
     @on_auto_axes
     def all_passes(params: Any, batch: Any, key: Any, state: Any) -> Gradient:
         batch, mask = unpad(batch) if isinstance(batch, Padded | Grouped) else (batch, None)
-        mask = None if mask is None or np.asarray(concrete(mask), bool).all() else mask
+        one_pass = functools.partial(_whole_batch_grad, loss_fn if mask is None else refusing_filler(loss_fn))
         if (count := min(microbatches, count_rows(batch))) <= 1:
             return one_pass(params, batch, mask, key, state)
         return _microbatched_grad(one_pass, count, params, batch, mask, key, state)
 
+    check_wrapping = WrapCheck(all_passes)
+
     def grad_fn(params: Any, batch: Any, key: Any, model_state: Any = None) -> Gradient:
         check_params(params)
-        warn_if_wrapping("batch", batch)
-        warn_if_wrapping("model_state", model_state)
+        check_wrapping(params, batch=batch, key=key, model_state=model_state)
         return all_passes(params, batch, key, model_state)
 
     return grad_fn
@@ -107,7 +111,22 @@ def mean_grad(
 # %% ../nbs/02_grads.ipynb #a3eb6302
 _all_ = ["Loss", "Gradient"]
 
-# %% ../nbs/02_grads.ipynb #22972869
+# %% ../nbs/02_grads.ipynb #450d8217
+def _equal_parts(batch: Any, mask: Any, key: Any, count: int) -> list[tuple[Any, Any, Any]]:
+    "`count` microbatches, with their masks and keys, in one stack for each size."
+    size, longer = divmod(count_rows(batch), count)
+    keys = None if key is None else jax.random.split(key, count)
+    if not longer:
+        return [(*split_rows(batch, mask, count), keys)]
+
+    def stack(rows: slice, parts: slice) -> tuple[Any, Any, Any]:
+        some, their_mask = jax.tree.map(lambda x: unsharded(x, 0)[rows], (batch, mask))
+        return *split_rows(some, their_mask, parts.stop - parts.start), None if keys is None else keys[parts]
+
+    edge = longer * (size + 1)
+    return [stack(slice(edge), slice(0, longer)), stack(slice(edge, None), slice(longer, count))]
+
+# %% ../nbs/02_grads.ipynb #305cc0f0
 def _microbatched_grad(
     one_pass: Callable[..., Gradient], count: int, params: Any, batch: Any, mask: Any, key: Any, state: Any
 ) -> Gradient:
@@ -119,29 +138,16 @@ def _microbatched_grad(
         sums = jax.tree.map(lambda s, g: s + metrics["weight"].astype(s.dtype) * g.astype(s.dtype), sums, grads)
         return (sums, state), metrics
 
-    zeros = jax.tree.map(lambda p: jnp.zeros_like(widen(p)), params)
-    keys = None if key is None else jax.random.split(key, count)
-    (sums, state), each = jax.lax.scan(add, (zeros, state), (*split_rows(batch, mask, count), keys))
+    sums, found = jax.tree.map(lambda p: jnp.zeros_like(widen(p)), params), []
+    for parts in _equal_parts(batch, mask, key, count):
+        (sums, state), each = jax.lax.scan(add, (sums, state), parts)
+        found.append(each)
+    each = jax.tree.map(lambda *xs: jnp.concatenate(xs), *found)
     weights = each.pop("weight")
     metrics = weighted_means(Loss(each.pop("loss"), weights, each), None)
     total = jnp.where(metrics["weight"] == 0, 1, metrics["weight"])
     grads = jax.tree.map(lambda s, p: (s / total).astype(jnp.result_type(p)), sums, params)
     return Gradient(grads, metrics, state)
-
-# %% ../nbs/02_grads.ipynb #04062d12
-def _next_state(old: Any, new: Any, mask: jax.Array | None, warn_once: Callable[[str], None]) -> Any:
-    "The model state that a loss returned. It keeps its dtypes, and a batch that is all padding leaves it as it was."
-    if old is None:
-        raise ValueError("loss_fn returned a model_state but got none: pass the first one as model_state")
-    check_like(new, "the returned model_state", old, "the given one")
-    new = jax.tree.map(cast_like, new, old)
-    if mask is None:
-        return new
-    warn_once(
-        "loss_fn returns a model_state, and is given filler rows: copies of a real row, which its batch statistics "
-        "count. Use batches that are not Padded or Grouped, and a number of microbatches that divides them."
-    )
-    return jax.tree.map(lambda a, b: jnp.where(mask.any(), a, b), new, old)
 
 # %% ../nbs/02_grads.ipynb #a6be1536
 def _mean_over_parts(fn: Callable[..., Any], count: int, params: Any, batch: Any) -> Any:
@@ -160,7 +166,7 @@ def _mean_over_parts(fn: Callable[..., Any], count: int, params: Any, batch: Any
     sums, _ = jax.lax.scan(add, jax.tree.map(lambda s: widen(jnp.zeros_like(s)), shapes), parts)
     return jax.tree.map(lambda s, like: cast_like(s / count, like), sums, shapes)
 
-# %% ../nbs/02_grads.ipynb #c22d25ee
+# %% ../nbs/02_grads.ipynb #77fa7328
 def accumulate_gradient(
     value_and_grad_fn: Callable[[Any, Any], Any],  # `(params, batch) -> (value, grads)`, with or without aux values
     params: Any,  # Passed to every call
@@ -179,7 +185,7 @@ def accumulate_gradient(
         What `value_and_grad_fn` returns, averaged
     """
     check_function("value_and_grad_fn", value_and_grad_fn)
-    warn_if_wrapping("batch", batch)
+    WrapCheck(value_and_grad_fn)(params, batch=batch)
     if (accum_steps := check_int("accum_steps", accum_steps)) == 1:
         return value_and_grad_fn(params, batch)
     if (size := count_rows(batch)) == 0:
@@ -188,16 +194,14 @@ def accumulate_gradient(
         raise ValueError(f"accum_steps must divide the batch's {size} rows, got {accum_steps}")
     return on_auto_axes(functools.partial(_mean_over_parts, value_and_grad_fn, accum_steps))(params, batch)
 
-# %% ../nbs/02_grads.ipynb #6973873d
+# %% ../nbs/02_grads.ipynb #dbc5146c
 def _round_down_like(x: jax.Array, like: Any) -> jax.Array:
     "`x` in the float dtype of `like`, rounded toward zero if that is narrower than float32."
     if not is_float(like) or (info := jnp.finfo(jnp.result_type(like))).bits >= 32:
         return cast_like(x, like)
     # The nudge keeps a 3 that float32 computed as 2.9999998.
     nudged = jax.lax.stop_gradient(x).astype(jnp.float32) * (1 + 2.0**-21)
-    exponent = jax.lax.bitcast_convert_type(nudged, jnp.int32) & 0x7F800000
-    spacing = jax.lax.bitcast_convert_type(exponent, jnp.float32) * float(info.eps)
-    spacing = jnp.maximum(spacing, max(float(info.smallest_subnormal), 2.0**-126))
+    spacing = spacing_at(nudged, info.dtype)
     rounded = jnp.trunc(nudged / spacing) * spacing + (x - jax.lax.stop_gradient(x))  # with the gradient of `x`
     return jnp.where(jnp.isfinite(nudged), rounded, x).astype(info.dtype)
 

@@ -5,7 +5,10 @@
 # %% auto #0
 __all__ = ['TrainState', 'init_state', 'make_step']
 
-# %% ../nbs/03c_steps.ipynb #e35cf970
+# %% ../nbs/03c_steps.ipynb #04ddd6e8
+import functools
+import itertools
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -14,21 +17,17 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jaxutils._core.checks import (
-    cast_like,
-    check_function,
-    is_key,
-    leaf_label,
-    named_leaves,
-    warn,
-)
+from ._core.checks import cast_like, check_function, is_float, is_key, path_name, widen
+from ._core.guards import WrapCheck
+from ._core.leaves import check_like
 from ._core.meshes import on_auto_axes
-from ._core.rows import check_optimizer, check_params, warn_if_wrapping
+from ._core.precision import spacing_at
+from ._core.rows import check_optimizer, check_params
 from ._privacy.marker import private_gradients
 from ._run.compiled_step import Step
 from ._run.placement import strongly_typed
-from ._run.updates import diagnostics_of, optimizer_update
 from .rng import KeySequence
+from .trees import global_norm
 
 # %% ../nbs/03c_steps.ipynb #ab6f8709
 class TrainState(NamedTuple):
@@ -48,7 +47,27 @@ class TrainState(NamedTuple):
     key: jax.Array  # The run's PRNG key; a step's own is `fold_in(key, step)`
     model_state: Any = None  # What the loss needs but the optimiser leaves alone: batch statistics, frozen weights
 
-# %% ../nbs/03c_steps.ipynb #33b05194
+# %% ../nbs/03c_steps.ipynb #2f485c63
+def _is_narrow(x: Any) -> bool:
+    return is_float(x) and jnp.finfo(jnp.result_type(x)).bits < 32
+
+
+def _widened(tree: Any) -> Any:
+    return jax.tree.map(lambda x: widen(x) if _is_narrow(x) else x, tree)
+
+
+def _first_opt_state(optimizer: optax.GradientTransformation, params: Any) -> Any:
+    "`optimizer.init(params)`, in float32 where half precision will not do."
+    opt_state = optimizer.init(jax.tree.map(lambda x: widen(x) if x.dtype == jnp.float16 else x, params))
+    named, structure = jax.tree.flatten_with_path(opt_state)
+    # `inject_hyperparams` stores its settings in the parameters' dtype, and in bfloat16 a decay of 0.999 is 1.
+    rounded = [i for i, (path, x) in enumerate(named) if _is_narrow(x) and "hyperparams" in path_name(path)]
+    if not rounded:
+        return opt_state
+    exact = jax.jit(lambda p: {i: jax.tree.leaves(optimizer.init(_widened(p)))[i] for i in rounded})(params)
+    return structure.unflatten([exact.get(i, x) for i, (_, x) in enumerate(named)])
+
+# %% ../nbs/03c_steps.ipynb #65c9654c
 def init_state(
     params: Any,  # A tree of floating arrays
     optimizer: optax.GradientTransformation,  # Any optax optimiser
@@ -74,62 +93,108 @@ def init_state(
         raise TypeError(f"key must be a PRNG key such as jax.random.key(0), got {key!r}")
     if key.ndim != (0 if is_key(key) else 1):
         raise ValueError(f"key must be a single PRNG key, got shape {key.shape}")
-    warn_if_wrapping("model_state", model_state)
+    WrapCheck()(model_state=model_state)
     params = strongly_typed(params)
-    return strongly_typed(TrainState(jnp.zeros((), jnp.int32), params, optimizer.init(params), key, model_state))
+    opt_state = _first_opt_state(optimizer, params)
+    return strongly_typed(TrainState(jnp.zeros((), jnp.int32), params, opt_state, key, model_state))
 
-# %% ../nbs/03c_steps.ipynb #8b448d00
-def _same_types(new: Any, old: Any) -> Any:
-    "`new`, with each float in the dtype of its old self, so that the state still matches its compiled step."
-    alike = jax.tree.structure(new) == jax.tree.structure(old)  # type: ignore[operator]
-    return strongly_typed(jax.tree.map(cast_like, new, old) if alike else new)
+# %% ../nbs/03c_steps.ipynb #501ac3af
+def _gradient_at(grad_fn: Callable[..., Any], state: TrainState, batch: Any, key: Any) -> tuple[Any, Any, Any, bool]:
+    "A step's gradient, its metrics, the model state that came with it, and whether the gradient is private."
 
-
-def _gradient_at(grad_fn: Callable[..., Any], state: TrainState, batch: Any) -> tuple[Any, Any, Any, bool]:
-    "A step's gradient, its metrics, the next model state, and whether the gradient is private."
-
+    @functools.partial(jax.jit, inline=True)
     def gradient(*args: Any) -> tuple[Any, Any, Any]:
         if not hasattr(found := grad_fn(*args), "grads"):
             raise TypeError("grad_fn must return a Gradient. For a loss, use mean_grad(loss_fn).")
+        check_like(found.grads, "grads", args[0], "params")
         return found.grads, found.metrics, found.model_state
 
-    rest = () if state.model_state is None else (state.model_state,)
-    args, jitted = (
-        (state.params, batch, jax.random.fold_in(state.key, state.step), *rest),
-        jax.jit(gradient, inline=True),
-    )
-    grads, metrics, model_state = jitted(*args)
-    return (
-        grads,
-        metrics,
-        state.model_state if model_state is None else model_state,
-        bool(private_gradients(jitted, *args)),
-    )
+    args = state.params, batch, key, *(() if state.model_state is None else (state.model_state,))
+    return *gradient(*args), bool(private_gradients(gradient, *args))
 
 
-def _conjugation(conjugate: bool | None) -> Callable[[Any], Any]:
-    "What `make_step` does to gradients."
-    if conjugate not in (None, True, False):
-        raise TypeError(f"conjugate must be True, False or None, got {conjugate!r}")
+def _leafwise(fn: Callable[[Any, Any], Any], new: Any, old: Any) -> Any:
+    "`fn` of each new leaf and its old self, or just `new` if the tree has changed its structure."
+    return jax.tree.map(fn, new, old) if jax.tree.structure(new) == jax.tree.structure(old) else new  # type: ignore[operator]
 
-    def apply(grads: Any) -> Any:
-        nonlocal conjugate
-        if conjugate is None and (names := [name for name, x in named_leaves(grads) if jnp.iscomplexobj(x)]):
-            warn(
-                f"{leaf_label('params', names[0])} is complex, and stepping along JAX's gradient raises the loss. "
-                "Pass conjugate=True to make_step, or conjugate=False if the optimiser conjugates."
-            )
-            conjugate = False
-        return jax.tree.map(lambda x: x.conj() if jnp.iscomplexobj(x) else x, grads) if conjugate else grads
 
-    return apply
+def _unless_bad(new: Any, old: Any, loss: Any, grads: Any) -> Any:
+    "The `new` model state, or the `old` one if the loss or the gradient is not finite."
 
-# %% ../nbs/03c_steps.ipynb #d4a14275
+    @functools.cache
+    def is_sound() -> jax.Array:
+        return jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves((loss, grads))], bool).all()
+
+    return _leafwise(lambda a, b: a if a is b or np.shape(a) != np.shape(b) else jnp.where(is_sound(), a, b), new, old)
+
+# %% ../nbs/03c_steps.ipynb #59dfbca8
+def _optimizer_update(optimizer: Any, grads: Any, opt_state: Any, params: Any, loss: Any, private: bool) -> Any:
+    "The updates and the next `opt_state`. The optimiser gets the loss as `value`, if it takes that and may have it."
+    errors: list[Exception] = []
+    if loss is not None and not private:
+        try:
+            return optimizer.update(grads, opt_state, params, value=loss)
+        except TypeError as error:  # no signature tells: a chain takes any keyword, and its parts may not
+            errors.append(error)
+    try:
+        return optimizer.update(grads, opt_state, params)
+    except (TypeError, ValueError) as error:
+        if private:
+            given = "A private gradient's loss is never passed on, since it would leak the data: use a schedule."
+        elif loss is None:
+            given = "If it needs the loss, grad_fn must return the metric 'loss', as mean_grad's does."
+        else:
+            given = "make_step passes only the loss, as value. For more, write a step of your own around grad_update."
+        raise TypeError(f"optimizer.update failed ({[*errors, error][0]}). {given}") from error
+
+
+def _diagnostics(grads: Any, updates: Any, params: Any, opt_state: Any) -> dict[str, jax.Array]:
+    "Three norms, and the settings that `optax.inject_hyperparams` keeps. Their places tell two of one name apart."
+    nodes = jax.tree.leaves_with_path(opt_state, is_leaf=lambda node: hasattr(node, "hyperparams"))
+    settings = [
+        (path_name(path), name, value)
+        for path, node in nodes
+        for name, value in getattr(node, "hyperparams", {}).items()
+        if getattr(value, "shape", None) == ()
+    ]
+    count = Counter(name for _, name, _ in settings)
+    norms = {"grad_norm": global_norm(grads), "update_norm": global_norm(updates), "param_norm": global_norm(params)}
+    return norms | {name if count[name] == 1 else f"{place}/{name}": jnp.asarray(x) for place, name, x in settings}
+
+# %% ../nbs/03c_steps.ipynb #8bb26880
+def _round_at_random(x: jax.Array, dtype: Any, key: jax.Array) -> jax.Array:
+    "One of the two neighbours of the float32 `x` in `dtype`, the nearer more often, so that on average it is `x`."
+    spacing = spacing_at(fixed := jax.lax.stop_gradient(x), dtype)
+    below = jnp.floor(fixed / spacing)
+    rounded = (below + (jax.random.uniform(key, x.shape, jnp.float32) < fixed / spacing - below)) * spacing
+    return jnp.where(jnp.isfinite(x), rounded + (x - fixed), x).astype(dtype)  # with the gradient of `x`
+
+
+def _stored_like(new: tuple[Any, ...], old: tuple[Any, ...], key: jax.Array) -> list[Any]:
+    "The `new` trees, with each float in the dtype of its old self, so that the state still matches its compiled step."
+    numbers = itertools.count(2**31 - 1, -1)  # far from those that a loss function folds into the same key
+
+    def store(x: Any, like: Any) -> Any:
+        if not (is_float(x) and _is_narrow(like)) or _is_narrow(x):
+            return cast_like(x, like)
+        return _round_at_random(jnp.asarray(x, jnp.float32), like.dtype, jax.random.fold_in(key, next(numbers)))
+
+    return [_leafwise(store, *trees) for trees in zip(new, old, strict=True)]
+
+
+def _wide_opt_state(optimizer: Any, state: TrainState) -> tuple[Any, Any]:
+    "The optimiser's state as it would be for float32 parameters, and one in the dtypes to store it in."
+    if not any(map(_is_narrow, jax.tree.leaves(state.params))):
+        return state.opt_state, state.opt_state
+    wide = _leafwise(cast_like, state.opt_state, jax.eval_shape(optimizer.init, _widened(state.params)))
+    return wide, jax.tree.map(lambda x, w: w if jnp.result_type(x) == jnp.float16 else x, state.opt_state, wide)
+
+# %% ../nbs/03c_steps.ipynb #3b372d55
 def make_step(
     grad_fn: Callable[..., Any],  # From `mean_grad` or `private_grad`, or your own with the same signature
     optimizer: optax.GradientTransformation,  # The one that `init_state` was given
     *,
-    conjugate: bool | None = None,  # For complex parameters: conjugate the gradient, or leave that to the optimiser
+    conjugate: bool = True,  # Conjugate the gradient of complex parameters; `False` if the optimiser does that
     diagnostics: bool = False,  # Also report `grad_norm`, `update_norm`, `param_norm` and injected hyperparameters
 ) -> Callable[[TrainState, Any], tuple[TrainState, dict[str, jax.Array]]]:  # `step(state, batch) -> (state, metrics)`
     """A compiled function that makes one update. The state that it is given stays usable.
@@ -137,7 +202,7 @@ def make_step(
     Args:
         grad_fn: From `mean_grad` or `private_grad`, or your own with the same signature
         optimizer: The one that `init_state` was given
-        conjugate: For complex parameters: conjugate the gradient, or leave that to the optimiser
+        conjugate: Conjugate the gradient of complex parameters; `False` if the optimiser does that
         diagnostics: Also report `grad_norm`, `update_norm`, `param_norm` and injected hyperparameters
 
     Returns:
@@ -145,18 +210,27 @@ def make_step(
     """
     check_function("grad_fn", grad_fn)
     check_optimizer(optimizer)
-    conjugated = _conjugation(conjugate)
+    if conjugate not in (True, False):
+        raise TypeError(f"conjugate must be True or False, got {conjugate!r}")
 
     def step(state: TrainState, batch: Any) -> tuple[TrainState, dict[str, jax.Array]]:
-        grads, metrics, model_state, private = _gradient_at(grad_fn, state, batch)
-        grads, value = conjugated(grads), metrics.get("loss") if isinstance(metrics, Mapping) else None
-        updates, opt_state = optimizer_update(optimizer, grads, state.opt_state, state.params, value, private)
-        params = optax.apply_updates(state.params, updates)
+        key = jax.random.fold_in(state.key, state.step)
+        grads, metrics, model_state, private = _gradient_at(grad_fn, state, batch, key)
+        loss = metrics.get("loss") if isinstance(metrics, Mapping) else None
+        old = state.model_state
+        model_state = old if model_state is None else _leafwise(cast_like, model_state, old)
+        model_state = model_state if private else _unless_bad(model_state, old, loss, grads)
+
+        grads = jax.tree.map(lambda g: g.conj() if conjugate and jnp.iscomplexobj(g) else g, _widened(grads))
+        params, (opt_state, stored) = _widened(state.params), _wide_opt_state(optimizer, state)
+        updates, opt_state = _optimizer_update(optimizer, grads, opt_state, params, loss, private)
+        params = optax.apply_updates(params, updates)
         if diagnostics:
-            extra = diagnostics_of(grads, updates, params, opt_state)
+            extra = _diagnostics(grads, updates, params, opt_state)
             if both := sorted(extra.keys() & metrics.keys()):
                 raise ValueError(f"diagnostics would replace the metrics {both}: give those other names")
             metrics = {**metrics, **extra}
-        return _same_types(TrainState(state.step + 1, params, opt_state, state.key, model_state), state), metrics
+        params, opt_state = _stored_like((params, opt_state), (state.params, stored), key)
+        return strongly_typed(TrainState(state.step + 1, params, opt_state, state.key, model_state)), metrics
 
     return Step(on_auto_axes(step))

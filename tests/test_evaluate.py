@@ -1,6 +1,9 @@
 """Evaluation is exact, compiles once and keeps nothing alive."""
 
 import gc
+import os
+import subprocess
+import sys
 import weakref
 from functools import partial
 
@@ -73,9 +76,9 @@ def test_it_compiles_once_for_a_function_and_its_shapes():
     model, data = Model(), jax.device_put(DATA)
     with compilations() as compiled:
         once = ju.evaluate(partial(model.loss, scale=1), PARAMS, data, 7)
-        assert len(compiled) == 1
-        ju.evaluate(partial(model.loss, scale=1), PARAMS | {"b": 2.0}, jax.tree.map(lambda x: x[:30], DATA), 7)
-        assert len(compiled) == 1
+        assert len(compiled) == 2  # for batches of 7 rows, and for the last one
+        ju.evaluate(partial(model.loss, scale=1), PARAMS | {"b": 2.0}, jax.tree.map(lambda x: x[:29], DATA), 7)
+        assert len(compiled) == 2
     assert ju.evaluate(partial(model.loss, scale=2), PARAMS, data, 7)["loss"] == pytest.approx(2 * once["loss"])
 
 
@@ -103,11 +106,11 @@ def test_it_sees_whatever_has_changed():
     assert found == [1, 3, 15, 30, 31]
 
 
-def test_a_loader_is_exact_and_its_short_batch_compiles_nothing():
+def test_a_loader_is_exact_and_each_size_compiles_once():
     def loader(rows):
         return (jax.tree.map(lambda x, i=i: x[i : min(i + 16, rows)], DATA) for i in range(0, rows, 16))
 
-    ju.evaluate(lambda *args: loss_fn(*args), PARAMS, loader(16))
+    ju.evaluate(lambda *args: loss_fn(*args), PARAMS, loader(18))
     with compilations() as compiled:
         assert ju.evaluate(lambda *args: loss_fn(*args), PARAMS, loader(50)) == expected()
     assert compiled == []
@@ -129,17 +132,60 @@ def test_predict_keeps_the_order_and_drops_the_padding(shape):
         assert ju.evaluate(lambda p, x, key: x, None, data, 5, mesh=mesh)["loss"] == pytest.approx(rows.mean())
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
-def test_filler_that_reaches_batch_statistics_is_announced():
-    def run(rows, train):
-        def loss(params, x, key, mean):
-            return ju.Loss(x, model_state=x.mean() if train else mean)
+@pytest.mark.parametrize("kind", [None, jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_the_function_sees_no_filler(kind):
+    x, mesh = np.arange(12, dtype=np.float32), kind and jax.make_mesh((4,), ("data",), (kind,))
+    users = ju.Grouped(x.reshape(4, 3), x.reshape(4, 3) != 5)
+    plain = [28] * 8 + [38] * 4
+    for data, size, sums in [
+        (x, 8, plain),
+        (x, 7, [21] * 7 + [45] * 5),
+        (ju.Padded(x, x % 2), 4, [16] * 4 + [20] * 2),
+        (ju.Padded(users, np.arange(4) > 0), 6, [37] * 6 + [21] * 2),
+        (iter([ju.Padded(x, x < 3), ju.Padded(x, x < 0), x[:5]]), 2, [3] * 3 + [10] * 5),
+    ]:
+        assert ju.predict(lambda p, x, key: 0 * x + x.sum(), None, data, size, mesh=mesh).tolist() == sums
 
-        return ju.evaluate(loss, None, np.ones(rows, np.float32), 4, model_state=np.float32(0))
 
-    assert run(8, train=True) == run(6, train=False) == {"loss": 1}
-    with pytest.warns(UserWarning, match="model_state"):
-        run(6, train=True)
+def test_a_draw_is_a_padded_batch():
+    draw = ju.poisson_batches(np.arange(50.0), ju.plan_privacy(50, 10, 1, noise_mult=1.0, delta=1e-5, seed=0))(0)
+    rows, mask = draw
+    for data in (draw, iter([draw])):
+        assert ju.predict(lambda p, x, key: x, None, data).tolist() == rows[np.asarray(mask)].tolist()
+    assert ju.mean_grad(lambda w, x, key: w * x)(1.0, draw, None).grads == pytest.approx(rows[np.asarray(mask)].mean())
+
+
+def test_no_real_row_gives_no_predictions():
+    found = ju.predict(lambda p, x, key: {"y": x}, None, ju.Grouped(np.ones((2, 3, 4)), np.zeros((2, 3))))
+    assert found["y"].shape == (0, 4)
+
+
+def test_a_wide_integer_is_refused_only_if_it_is_read():
+    data = {"time": np.array([1, 5_000_000_000]), "x": np.ones(2)}
+    with pytest.raises(ValueError, match="data leaf 'time'"):
+        ju.predict(lambda p, batch, key: batch["time"], None, data, 1)
+    with pytest.raises(ValueError, match="model_state leaf 'time'"):
+        ju.evaluate(lambda p, batch, key, state: state["time"], None, data, model_state=data)
+    assert ju.evaluate(lambda p, batch, key, state: batch["x"], None, data, 1, model_state=data) == {"loss": 1}
+
+
+def test_compute_dtype_casts_parameters_and_rows():
+    found = ju.predict(lambda w, x, key: w * x, np.float32(1), np.ones(2, np.float32), compute_dtype=jnp.bfloat16)
+    assert found.dtype == jnp.bfloat16
+
+
+STALE = """
+import jax, numpy as np, jaxutils as ju
+for value in (1, 2):
+    table = np.full(300, value, np.float32)
+    for frozen in (jax.jit(lambda x: x @ table), lambda x: x @ table):
+        assert ju.predict(lambda p, x, key: frozen(x), None, np.ones((1, 300), np.float32)) == 300 * value
+"""
+
+
+def test_it_never_runs_with_another_function_s_constants():
+    env = os.environ | {"JAX_USE_SIMPLIFIED_JAXPR_CONSTANTS": "1"}  # the default from JAX 0.12
+    subprocess.run([sys.executable, "-c", STALE], env=env, check=True)
 
 
 def test_bad_input_is_refused():

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 
 import chex
 import jax
@@ -128,13 +127,12 @@ def test_other_ways_to_need_explicit_axes(use):
 @pytest.mark.parametrize(
     "mistake", [lambda x: int("AutoEncoder"), lambda x: x + jnp.ones((2, 3)), lambda x: x.sum(axis=3)]
 )
-def test_a_loss_that_raises_runs_once_on_explicit_axes(mistake):
-    calls, optimizer = [], optax.sgd(0.1)
-    step = ju.make_step(ju.mean_grad(lambda w, x, key: calls.append(1) or mistake(x)), optimizer)
+def test_a_loss_that_raises_keeps_its_error_on_explicit_axes(mistake):
+    optimizer = optax.sgd(0.1)
+    step = ju.make_step(ju.mean_grad(lambda w, x, key: mistake(x[x.astype(int)])), optimizer)
     rows = jax.device_put(np.ones(8, np.float32), NamedSharding(jax.make_mesh((4,), ("data",)), PartitionSpec("data")))
     with pytest.raises(ValueError, match=r"AutoEncoder|broadcasting|axis 3"):
         step(ju.init_state(1.0, optimizer), rows)
-    assert len(calls) == 1
 
 
 @pytest.mark.slow
@@ -148,37 +146,66 @@ def test_a_batch_of_users_counts_its_real_rows(kind):
     chex.assert_trees_all_close(*jax.device_get((found, by_definition(params, batch, mask))), rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("batch", "microbatches", "count"),
-    [
-        (np.ones(4), 2, 0),
-        (np.ones(4), 3, 1),
-        (ju.Padded(np.ones(4), np.ones(4, bool)), 1, 0),
-        (ju.Padded(np.ones(4), np.arange(4) < 3), 1, 1),
-        (ju.Grouped(np.ones((2, 2)), np.eye(2, dtype=bool)), 2, 1),
-    ],
-)
-def test_filler_rows_under_a_returned_state_warn_once(batch, microbatches, count):
-    grad_fn = ju.mean_grad(lambda w, x, key, mean: ju.Loss(w * x, model_state=x.mean()), microbatches=microbatches)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        for _ in range(2):
-            grad_fn(1.0, batch, KEY, 0.0)
-    assert [(w.category, w.filename) for w in caught] == [(UserWarning, __file__)] * count
+@pytest.mark.parametrize("microbatches", [2, 3, 4])
+def test_uneven_microbatches_add_no_row(microbatches):
+    def loss_fn(w, x, key, total):
+        return ju.Loss(w * x, metrics={"mean": x.mean()}, model_state=total + x.sum())
+
+    found = ju.mean_grad(loss_fn, microbatches=microbatches)(1.0, 2.0 ** np.arange(5), KEY, 0.0)
+    assert found.model_state == 31 and found.metrics["mean"] == found.grads == pytest.approx(31 / 5)
+
+
+@pytest.mark.parametrize("batch", [ju.Padded(np.ones(4), np.arange(4) < 3), ju.Grouped(np.ones((2, 2)), np.eye(2))])
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_filler_reaches_no_state_and_no_scalar_metric(batch, microbatches):
+    def run(more):
+        grad_fn = ju.mean_grad(lambda w, x, key, s: ju.Loss(w * x, **more(w, x, s)), microbatches=microbatches)
+        return jax.jit(grad_fn)(2.0, batch, KEY, {"a": 0.0})
+
+    with pytest.raises(ValueError, match="model_state leaf 'a'"):
+        run(lambda w, x, s: {"model_state": {"a": jax.lax.fori_loop(0, 2, lambda i, a: a + x[i], s["a"])}})
+    with pytest.raises(ValueError, match="scalar metric 'mean'"):
+        run(lambda w, x, s: {"metrics": {"mean": x.mean()}})
+    found = run(lambda w, x, s: {"metrics": {"w": w, "x": x, "one": 1}, "model_state": {"a": s["a"] + 1}})
+    assert (found.metrics["w"], found.metrics["x"], found.model_state["a"]) == (2, 1, microbatches)
 
 
 @pytest.mark.parametrize("ids", [np.array([0, 2**31]), np.array([-(2**31) - 1, 0]), np.array([0, 2**32], np.uint64)])
-def test_integers_that_would_wrap_are_named(ids):
-    grad_fn, fitting = ju.mean_grad(lambda w, batch, key, *state: w * batch["id"]), {"id": ids // 2}
-    with pytest.warns(UserWarning, match="batch leaf 'id'"):
-        grad_fn(1.0, {"id": ids}, KEY)
-    with pytest.warns(UserWarning, match="model_state leaf 'seen'"):
-        grad_fn(1.0, fitting, KEY, {"seen": ids})
-    with pytest.warns(UserWarning, match="batch leaf 'id'"):
-        ju.accumulate_gradient(lambda w, batch: w, 1.0, {"id": ids})
-    with warnings.catch_warnings(action="error"):
-        grad_fn(1.0, fitting, KEY)
-        with jax.enable_x64():
-            grad_fn(1.0, {"id": ids}, KEY)
+def test_integers_that_would_wrap_are_refused_if_they_are_read(ids):
+    grad_fn, fitting = ju.mean_grad(lambda w, batch, key, *state: w * batch["id"]), {"id": ids // 4}
+    with pytest.raises(ValueError, match="in batch leaf 'id' do not"):
+        grad_fn(1.0, {"id": ids, "unread": ids}, KEY)
+    with pytest.raises(ValueError, match="model_state leaf 'seen'"):
+        grad_fn(1.0, fitting, KEY, {"seen": int(abs(ids).max())})
+    with pytest.raises(ValueError, match="batch leaf 'id'"):
+        ju.accumulate_gradient(lambda w, batch: jax.debug.callback(id, batch["id"]), 1.0, {"id": ids})
+    padded = ju.Padded(fitting | {"unread": ids}, np.ones(2, bool))
+    assert grad_fn(1.0, padded, KEY).grads == pytest.approx(fitting["id"].mean())
+    with jax.enable_x64():
+        assert grad_fn(1.0, {"id": ids}, KEY).grads == pytest.approx(ids.mean())
+
+
+@pytest.mark.parametrize("stored", [KEY, jax.random.PRNGKey(0)])
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_a_stored_key_must_be_renewed_if_the_loss_draws_from_it(stored, microbatches):
+    def run(pick, renew=lambda state, x: None):
+        def loss_fn(w, x, key, state):
+            jax.random.normal(state["dropout"])  # a draw that nothing uses
+            return ju.Loss(w * x * jax.random.bernoulli(pick(state, key), 1.0, x.shape), model_state=renew(state, x))
+
+        grad_fn = jax.jit(ju.mean_grad(loss_fn, microbatches=microbatches))
+        return grad_fn(1.0, np.ones(2), KEY, {"dropout": stored, "count": np.uint32(0), "mean": 0.0}).grads
+
+    def counted(state, key):
+        return jax.random.fold_in(state["dropout"], state["count"])
+
+    for renew in (lambda state, x: None, lambda state, x: state, lambda state, x: state | {"mean": x.mean()}):
+        with pytest.raises(ValueError, match="model_state leaf 'dropout'"):
+            run(counted, renew)
+    assert run(counted, lambda state, x: state | {"count": state["count"] + 1}) == 1
+    assert run(counted, lambda state, x: state | {"dropout": jax.random.split(state["dropout"])[0]}) == 1
+    assert run(lambda state, key: key) == 1
+    assert run(lambda state, key: jax.random.fold_in(state["dropout"], jax.random.bits(key))) == 1
 
 
 def test_a_scalar_metric_stands_for_every_value():
@@ -206,11 +233,14 @@ def test_each_microbatch_has_its_own_key_and_the_state_of_the_one_before():
 
     grad_fn = jax.jit(ju.mean_grad(loss_fn, microbatches=4))
     first, x = {"calls": 0, "seen": jnp.zeros((4, 2))}, jnp.arange(5.0)
-    with pytest.warns(UserWarning, match="filler rows"):
-        state = grad_fn(1.0, x, jax.random.PRNGKey(0), first).model_state
+    state = grad_fn(1.0, x, jax.random.PRNGKey(0), first).model_state
     assert state["calls"] == 4 and state["seen"][:, 0].tolist() == [0, 2, 3, 4]
     assert len(set(state["seen"][:, 1].tolist())) == 4
-    chex.assert_trees_all_equal(grad_fn(1.0, ju.Padded(x, x < 0), KEY, first).model_state, first)
+
+
+def test_a_batch_that_is_all_padding_leaves_the_state():
+    grad_fn = ju.mean_grad(lambda w, x, key, calls: ju.Loss(w * x, model_state=calls + 1))
+    assert grad_fn(1.0, ju.Padded(np.ones(2), np.zeros(2, bool)), KEY, 0).model_state == 0
 
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16])

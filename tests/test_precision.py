@@ -1,7 +1,6 @@
 """In half precision the loss function sees half precision, and the sums in its gradient run in float32."""
 
 import functools
-import warnings
 
 import chex
 import jax
@@ -125,36 +124,36 @@ def test_a_derivative_that_reads_values_still_runs_eagerly():
     np.testing.assert_allclose(grads[0], 1, rtol=1e-3)
 
 
-def convolved(w, x, state):
-    return lax.conv(x[:, :, None].astype(state.dtype), state[:, :, None], (1,), "SAME")[..., 0] * w
+def half_squared_error(target, factor=1.0):
+    return lambda w, x, key: factor * ((x @ w).astype(jnp.float32) - target) ** 2
 
 
-WIDENED = {
-    "a frozen weight": lambda w, x, state: x @ state @ w,
-    "a table": lambda w, x, state: (x + state[0]) @ w,
-    "layers under scan": lambda w, x, state: lax.map(jax.jit(lambda layer: x @ layer @ w), state[None])[0],
-    "a convolution": convolved,
-}
-NOT_WIDENED = {
-    "cast in the loss": lambda w, x, state: x @ state.astype(x.dtype) @ w,
-    "a table cast back in a call": lambda w, x, state: jax.jit(lambda x, s: (x * s[0]).astype(x.dtype))(x, state) @ w,
-    "a product of the state alone": lambda w, x, state: (x * jnp.cos(state @ state)[0].astype(x.dtype)) @ w,
-    "a scale after the last product": lambda w, x, state: (x @ w) * state[0, 0],
-    "a head that chooses float32": lambda w, x, state: x.astype(jnp.float32) @ w.astype(jnp.float32) + state[0, 0],
-}
+@pytest.mark.parametrize(("target", "factor"), [(0.99, 1.0), (0.99, 1e-12), (-99.0, 1e4), (1.0, 1.0)])
+@pytest.mark.parametrize("microbatches", [1, 3])
+def test_float16_gradients_neither_vanish_nor_overflow(target, factor, microbatches):
+    grad_fn = ju.mean_grad(half_squared_error(target, factor), microbatches=microbatches, compute_dtype=jnp.float16)
+    found = jax.jit(grad_fn)(jnp.ones((1, 64)), np.ones((16384, 1), np.float32), KEY)
+    np.testing.assert_allclose(found.grads, 2 * (1 - target) * factor / 64, rtol=0.01)
+    assert found.model_state is None and list(found.metrics) == ["loss", "weight"]
 
 
-@pytest.mark.parametrize("name", [*WIDENED, *NOT_WIDENED])
-def test_a_state_that_keeps_products_in_float32_warns_once(name):
-    def loss_fn(w, x, key, state):
-        return (WIDENED | NOT_WIDENED)[name](w, x, state["frozen"])
+def test_float16_scaling_serves_a_model_that_casts_and_hides_no_nan():
+    grad_fn = jax.jit(
+        ju.mean_grad(lambda w, x, key: 1e-9 * jax.jit(jnp.multiply)(*map(jnp.float16, (w, x))).astype(float))
+    )
+    np.testing.assert_allclose(grad_fn(1.0, np.ones(4), KEY).grads, 1e-9, rtol=0.01)
+    assert np.isnan(grad_fn(1.0, np.full(4, np.nan), KEY).grads)
 
-    grad_fn = ju.mean_grad(loss_fn, compute_dtype=jnp.bfloat16, microbatches=2)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        for rows in (4, 6):
-            jax.eval_shape(grad_fn, jnp.ones(2), jnp.ones((rows, 2)), KEY, {"frozen": jnp.ones((2, 2)), "count": 1})
-    assert len(caught) == (name in WIDENED)
-    assert all("model_state leaf 'frozen'" in str(w.message) and w.filename == __file__ for w in caught)
+
+def test_float16_scaling_composes_with_grad_vmap_and_meshes():
+    grad_fn = ju.mean_grad(lambda w, x, key: (w**3 * x)[np.arange(len(x))], compute_dtype=jnp.float16)
+    x, mesh = np.ones(8, np.float32), jax.make_mesh((4,), ("data",))
+    second = jax.jit(jax.vmap(jax.grad(lambda w: grad_fn(w, x, KEY).grads)))(jnp.array([1.0, 2.0]))
+    np.testing.assert_allclose(second, [6, 12], rtol=0.01)
+    split = jax.device_put(x, jax.NamedSharding(mesh, jax.P("data")))
+    assert grad_fn(2.0, split, KEY).grads == 12
+    each = jax.shard_map(lambda x: grad_fn(x[0], x, KEY).grads[None], mesh=mesh, out_specs=jax.P("data"))
+    assert jax.jit(each)(split).tolist() == [3] * 4
 
 
 def decoder_loss(params, text, key):

@@ -5,16 +5,14 @@
 # %% auto #0
 __all__ = ['explicit_mesh', 'on_auto_axes', 'unsharded', 'put']
 
-# %% ../../nbs/internals/core/3_meshes.ipynb #0c8a5e8e
-import contextlib
+# %% ../../nbs/internals/core/3_meshes.ipynb #da2d1525
 import functools
-import traceback
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from .checks import is_key
 
@@ -43,18 +41,7 @@ def _shard_like_arguments(result: Any, args: tuple[Any, ...], mesh: AbstractMesh
     outlines = [outline(arg) for arg in args]
     return jax.tree.map(place, result, is_leaf=lambda part: outline(part) in outlines)
 
-# %% ../../nbs/internals/core/3_meshes.ipynb #abda4bc9
-class _NeedsExplicitAxes(Exception):
-    "The function is written for the mesh as it is."
-
-
-def _is_about_a_mesh(error: Exception) -> bool:
-    "Whether JAX raised `error` while it looked at a mesh. It must be caught under `jit`, before JAX hides its frames."
-    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-    from_jax = frame.f_globals.get("__name__", "").partition(".")[0] == jax.__name__
-    return from_jax and any(isinstance(x, Mesh | AbstractMesh | NamedSharding) for x in frame.f_locals.values())
-
-# %% ../../nbs/internals/core/3_meshes.ipynb #0acd213d
+# %% ../../nbs/internals/core/3_meshes.ipynb #ca841865
 def on_auto_axes(fn: Callable[..., Any]) -> Callable[..., Any]:
     "`fn`, compiled with explicit mesh axes turned automatic if it meets any. Its arguments are trees of arrays."
 
@@ -63,20 +50,22 @@ def on_auto_axes(fn: Callable[..., Any]) -> Callable[..., Any]:
         with jax.sharding.use_abstract_mesh(mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))):
             # On automatic axes an empty spec leaves the layout to the compiler: nothing is gathered.
             free_args, free_kwargs = jax.sharding.reshard((args, kwargs), PartitionSpec())
-            try:
-                result = fn(*free_args, **free_kwargs)
-            except (TypeError, ValueError) as error:
-                if _is_about_a_mesh(error):
-                    raise _NeedsExplicitAxes from error
-                raise
+            result = fn(*free_args, **free_kwargs)
         return _shard_like_arguments(result, (*args, *kwargs.values()), mesh)
 
     @functools.wraps(fn)
     def call(*args: Any, **kwargs: Any) -> Any:
-        if (mesh := explicit_mesh((args, kwargs))) is not None:
-            with contextlib.suppress(_NeedsExplicitAxes):
-                return automatic(mesh, args, kwargs)
-        return fn(*args, **kwargs)
+        if (mesh := explicit_mesh((args, kwargs))) is None:
+            return fn(*args, **kwargs)
+        try:
+            return automatic(mesh, args, kwargs)
+        except (TypeError, ValueError) as error:
+            try:
+                return fn(*args, **kwargs)
+            except Exception as second:  # JAX's errors about shardings share no narrower class
+                if str(second) != str(error):
+                    error.add_note(f"With the mesh's axes left explicit: {second}")
+            raise
 
     return call
 

@@ -48,7 +48,7 @@ def _leaf_reader(x: Any) -> Callable[[np.ndarray], Any]:
 
     return read
 
-# %% ../../nbs/internals/core/5_sources.ipynb #ef404527
+# %% ../../nbs/internals/core/5_sources.ipynb #6b4cadd5
 def is_source(data: Any) -> bool:
     "Whether `data` gives one example at a time, and is neither an array nor a tree of them."
     indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__") and not isinstance(data, Mapping | str | bytes)
@@ -61,7 +61,10 @@ def _read_examples(source: Any, rows: np.ndarray) -> Any:
     distinct, places = np.unique(rows, return_inverse=True)
     examples = [jax.tree.map(lambda x: np.array(as_numpy(x)), source[row]) for row in distinct.tolist()]
     for row, example in zip(distinct[1:], examples[1:], strict=True):
-        check_like(example, f"data[{row}]", examples[0], f"data[{distinct[0]}]")
+        try:
+            check_like(example, f"data[{row}]", examples[0], f"data[{distinct[0]}]")
+        except ValueError as error:
+            raise ValueError(f"{error}\nIf examples differ in length, pad them to one length, as arrays.") from None
     return jax.tree.map(lambda *leaves: np.stack(leaves)[places.reshape(rows.shape)], *examples)
 
 

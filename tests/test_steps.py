@@ -1,0 +1,77 @@
+"""A step moves parameters of any dtype as float32 would, and a bad batch leaves no trace in the model's state."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxutils as ju
+
+KEY, ONES = jax.random.key(0), np.ones(2, np.float32)
+
+
+def trained(optimizer, dtype, steps, slope=1.0, state=None):
+    step = ju.make_step(ju.mean_grad(lambda w, x, key: slope * x * w.sum(dtype=jnp.float32)), optimizer)
+    state = state or ju.init_state(jnp.ones(4096, dtype), optimizer, KEY)
+    for _ in range(steps):
+        state, _ = step(state, ONES)
+    return state
+
+
+@pytest.mark.parametrize(
+    ("dtype", "optimizer"),
+    [
+        (jnp.bfloat16, optax.adam(1e-4)),
+        (jnp.bfloat16, optax.inject_hyperparams(optax.adam)(1e-4)),
+        (jnp.bfloat16, optax.apply_if_finite(optax.adam(1e-4, mu_dtype=jnp.bfloat16), 1)),
+        (jnp.float16, optax.adam(1e-4)),
+    ],
+)
+def test_half_precision_parameters_learn_and_keep_their_dtypes(dtype, optimizer):
+    first, last = (trained(optimizer, dtype, steps, slope=1e-4) for steps in (0, 1000))
+    chex.assert_trees_all_equal_dtypes(first[:3], last[:3])
+    assert last.params.dtype == dtype and np.float32(last.params).mean() == pytest.approx(0.9, abs=0.003)
+
+
+def test_rounding_repeats_with_the_key_and_leaves_exact_values():
+    sgd = optax.sgd(1e-3, momentum=0.9)
+    halfway = trained(sgd, jnp.bfloat16, 3)
+    assert halfway.opt_state[0].trace.dtype == jnp.bfloat16
+    chex.assert_trees_all_equal(trained(sgd, None, 3, state=halfway), trained(sgd, jnp.bfloat16, 6))
+    values = jnp.array([0, -1.5, 1e-20, 3e38, -np.inf, 0.333], jnp.bfloat16).repeat(1000)
+    frozen = optax.set_to_zero()
+    chex.assert_trees_all_equal(trained(frozen, None, 2, state=ju.init_state(values, frozen)).params, values)
+
+
+def test_a_float16_optimiser_state_is_widened():
+    adam = optax.adam(1e-3)
+    state = trained(adam, jnp.float16, 0)
+    state = trained(adam, None, 1, 1e-4, state._replace(opt_state=adam.init(state.params)))
+    assert state.opt_state[0].nu.dtype == jnp.float32 and state.opt_state[0].nu.min() > 0
+
+
+@pytest.mark.parametrize(
+    "values", [lambda w, x: w * x + jnp.inf, lambda w, x: jnp.sqrt(w * x)], ids=["loss", "gradient"]
+)
+def test_a_bad_step_leaves_the_model_state(values):
+    def loss_fn(w, x, key, state):
+        return ju.Loss(values(w, x), model_state={"calls": state["calls"] + 1, "key": key})
+
+    sgd = optax.sgd(1.0)
+    state = ju.init_state(0.0, sgd, model_state={"calls": 0, "key": KEY})
+    assert ju.make_step(ju.mean_grad(loss_fn), sgd)(state, ONES)[0].model_state == state.model_state
+
+
+def test_a_stored_integer_that_would_wrap_is_refused():
+    with pytest.raises(ValueError, match="model_state leaf 'since'"):
+        ju.init_state(0.0, optax.sgd(1.0), model_state={"since": np.int64(2**40)})
+
+
+def test_settings_of_one_name_are_told_apart():
+    parts = {name: optax.inject_hyperparams(optax.sgd)(rate) for name, rate in [("body", 0.5), ("head", 0.25)]}
+    optimizer = optax.named_chain(*parts.items())
+    step = ju.make_step(ju.mean_grad(lambda w, x, key: w * x), optimizer, diagnostics=True)
+    _, metrics = step(ju.init_state(1.0, optimizer), ONES)
+    assert (metrics["body/learning_rate"], metrics["head/learning_rate"]) == (0.5, 0.25)
