@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['evaluate', 'predict']
 
-# %% ../nbs/03d_evaluation.ipynb #f661f876
+# %% ../nbs/03d_evaluation.ipynb #fe015ef3
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
@@ -18,7 +18,7 @@ from jax.typing import DTypeLike
 
 from ._core.checks import check_function, check_int, is_key, leaf_label, named_leaves
 from ._core.guards import WrapCheck
-from ._core.leaves import check_structures, numeric_leaves
+from ._core.leaves import numeric_leaves
 from ._core.meshes import on_auto_axes, put
 from ._core.metrics import Means
 from ._core.precision import cast_loss
@@ -197,11 +197,12 @@ def evaluate(
         means.add_sums({name: float(x) for name, x in {"loss": found["loss"], **found}.items()}, weight)
     return means.result()
 
-# %% ../nbs/03d_evaluation.ipynb #51256ee5
+# %% ../nbs/03d_evaluation.ipynb #ddb0989e
 def _joined(parts: list[Any]) -> Any:
     "The results of all batches, end to end."
     for part in parts[1:]:
-        check_structures("the first batch's result", jax.tree.structure(parts[0]), "each", jax.tree.structure(part))
+        if (found := jax.tree.structure(part)) != (wanted := jax.tree.structure(parts[0])):  # type: ignore[operator]
+            raise ValueError(f"fn's result must have one structure for all batches, got {wanted} and {found}")
         for (name, first), x in zip(named_leaves(parts[0]), jax.tree.leaves(part), strict=True):
             if x.shape[1:] != first.shape[1:]:
                 label = leaf_label("fn's result", name)
