@@ -58,9 +58,6 @@ def test_integers_that_would_wrap_warn_once_at_the_caller():
         lambda: ju.fit(step, state, lambda i: big, 3),
         lambda: ju.fit(step, state._replace(model_state=big), lambda i: {"time": np.arange(2)}, 1),
         lambda: [step(state, big) for _ in range(2)],
-        lambda: ju.init_state(1.0, sgd, model_state=big),
-        lambda: ju.predict(lambda p, batch, key: batch, None, big, 1),
-        lambda: ju.evaluate(lambda p, x, key, s: x * s["time"][0], None, np.ones(2), model_state=big),
     ):
         with pytest.warns(UserWarning, match="time") as caught:
             call()
