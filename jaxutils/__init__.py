@@ -39,6 +39,7 @@ from .losses import (
 )
 from .privacy import (
     PrivacyPlan,
+    PrivacyReport,
     compute_epsilon,
     plan_privacy,
     poisson_batches,
@@ -131,6 +132,7 @@ __all__ = [
     "Loss",
     "Padded",
     "PrivacyPlan",
+    "PrivacyReport",
     "TensorBoardWriter",
     "TrainState",
     "accumulate_gradient",

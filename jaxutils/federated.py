@@ -7,6 +7,7 @@ __all__ = ['dirichlet_partition', 'federated_grad', 'Client', 'federated_round']
 
 # %% ../nbs/04a_federated.ipynb #7e531325
 import functools
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -24,7 +25,6 @@ from jaxutils._core.checks import (
     is_key,
     leaf_label,
     named_leaves,
-    typed_key,
     warn,
     widen,
 )
@@ -42,9 +42,9 @@ from jaxutils._core.rows import (
     warn_if_wrapping,
     weighted_means,
 )
-from ._privacy.marker import Mechanism, checked_step
-from ._privacy.mechanism import private_gradient, stateless
-from ._privacy.plans import draws_in, record_of
+from ._privacy.check import check_step, is_jitted, run_private
+from ._privacy.draws import Sampler, draws_in
+from ._privacy.mechanism import budget_of, private_gradient, stateless
 from .averages import RunningMean
 from .config import get_config
 from .grads import mean_grad
@@ -257,7 +257,7 @@ def federated_grad(
     )
     run = functools.partial(_sum_over_clients, training, check_int("microbatches", microbatches))
     if plan is not None:
-        return private_gradient(functools.partial(_clipped_updates, run, clip), plan, clip)
+        return private_gradient(functools.partial(_clipped_updates, run, clip), budget_of(plan), clip)
     compiled = jax.jit(on_auto_axes(functools.partial(_mean_update, run)))
 
     def grad_fn(params: Any, batch: Grouped, key: Any, model_state: Any = None) -> Gradient:
@@ -287,15 +287,20 @@ class Client(NamedTuple):
     weight: float = 1.0  # Its share of the average, on any scale; usually its number of examples
     step: int = 0  # The steps that it has taken, in all rounds
 
-# %% ../nbs/04a_federated.ipynb #0a1f38be
-def _train_locally(state: TrainState, client: Client, steps: int, check: Callable[..., None]) -> tuple[Any, Client]:
+# %% ../nbs/04a_federated.ipynb #a6eb56a4
+def _train_locally(state: TrainState, client: Client, steps: int) -> tuple[Any, Client]:
     "What `client` sends back after `steps` steps from the server's `state`, and the client as it then is."
     first = int(client.step)
     local = state._replace(step=jnp.asarray(first, jnp.result_type(state.step)), key=client.key)
     for step in range(first, first + steps):
-        batch = client.batches(step)
-        (local, _), private = checked_step(client.step_fn, local, batch)  # refuses a batch of another plan
-        check(client.key, batch, private)
+        warn_if_wrapping("batch", batch := client.batches(step))
+        if not draws_in(batch):
+            local, _ = client.step_fn(local, batch)
+            continue
+        jitted = client.step_fn if is_jitted(client.step_fn) else jax.jit(client.step_fn)
+        if private := check_step(jitted, local, batch):
+            private[0].require(first + steps - step, "A client's turn")
+        local, _ = run_private(jitted, local, batch, *private) if private else jitted(local, batch)
     return _shared(local), client._replace(step=first + steps, key=local.key)
 
 
@@ -345,7 +350,7 @@ def _first_bad_leaf(state: TrainState, update: Any) -> str | None:
     bad = [name for name, flag in named_leaves(jax.device_get(_went_bad(_shared(state), update))) if flag]
     return min(bad, key=lambda name: not name.startswith("params"), default=None)
 
-# %% ../nbs/04a_federated.ipynb #f48aa458
+# %% ../nbs/04a_federated.ipynb #f39704de
 def _check_round(state: Any, clients: Any, local_steps: Any) -> list[tuple[Client, int]]:
     "Each client with its number of steps. All is checked before any client trains."
     if not isinstance(state, TrainState):
@@ -370,35 +375,15 @@ def _check_round(state: Any, clients: Any, local_steps: Any) -> list[tuple[Clien
         raise ValueError(
             f"local_steps must be one number, or one for each of {len(clients)} clients, got {len(counts)}"
         )
-    return [(client, check_int("local_steps", count)) for client, count in zip(clients, counts, strict=True)]
+    turns = [(client, check_int("local_steps", count)) for client, count in zip(clients, counts, strict=True)]
+    needed: Counter[Any] = Counter()
+    for i, (client, steps) in enumerate(turns):  # so that no client spends its budget on a round that another ends
+        if isinstance(client.batches, Sampler):
+            needed[client.batches.budget] += steps
+            client.batches.budget.require(needed[client.batches.budget], f"clients[{i}]")
+    return turns
 
-# %% ../nbs/04a_federated.ipynb #5ff4653b
-class _ClientLeftOut(UserWarning, RuntimeWarning):
-    "A client's update was not finite. A filter for either kind of warning catches it."
-
-# %% ../nbs/04a_federated.ipynb #1919c63c
-class _RoundWarnings:
-    "Looks at every local step of a round, and warns once of each kind of mistake."
-
-    def __init__(self) -> None:
-        self.owners: dict[tuple[Any, ...], int] = {}  # the first client to use each stream of secret random numbers
-        self.wrapped = self.shared = False
-
-    def check(self, client: int, key: jax.Array, batch: Any, private: list[Mechanism]) -> None:
-        self.wrapped = self.wrapped or warn_if_wrapping("batch", batch)
-        streams: list[tuple[Any, ...]] = [("samples", d.terms.plan) for d in draws_in(batch) if not d.terms.seeded]
-        for plan in (record_of(mechanism.plan) for mechanism in private):
-            if not plan.seeded:
-                streams.append(("noise", plan.id, *jax.random.key_data(typed_key("key", key)).tolist()))
-        for stream in streams:
-            if (first := self.owners.setdefault(stream, client)) != client and not self.shared:
-                self.shared = True
-                warn(
-                    f"Clients {first} and {client} draw the same {stream[0]} from one plan, so each one's update gives "
-                    "away what hides the other's data, and their ε is false. Call plan_privacy once for each client."
-                )
-
-# %% ../nbs/04a_federated.ipynb #53550c98
+# %% ../nbs/04a_federated.ipynb #2601156c
 def federated_round(
     state: TrainState,  # The server's, from `init_state`; its `step` counts rounds
     clients: Iterable[Client],  # Those who take part in this round
@@ -414,17 +399,20 @@ def federated_round(
     Returns:
         The averaged state, and the clients to use from now on
     """
-    mean, kept, advanced, warnings = RunningMean(), None, [], _RoundWarnings()
+    mean, kept, advanced, failures = RunningMean(), None, [], list[str]()
     for i, (client, steps) in enumerate(_check_round(state, clients, local_steps)):
-        update, client = _train_locally(state, client, steps, functools.partial(warnings.check, i))
+        update, client = _train_locally(state, client, steps)
         advanced.append(client)
         if (bad := _first_bad_leaf(state, update)) is not None:
-            message = f"Client {i} is left out of round {int(state.step) + 1}: its update to {bad!r} is not finite"
-            warn(f"{message}. Look at its data, or lower its learning rate.", _ClientLeftOut)
+            failures.append(
+                f"Client {i} is left out of round {int(state.step) + 1}: its update to {bad!r} is not finite"
+            )
         elif client.weight > 0:
             mean.add(jax.tree.map(lambda x: x if _is_averaged(x) else None, update), float(client.weight))
             kept = update if kept is None else _in_common(kept, update)
         del update  # or it would live on while the next client trains
-    if kept is not None:
-        state = state._replace(**_merged(kept, mean.result()))
-    return state._replace(step=state.step + 1), advanced
+    if kept is None:
+        raise ValueError(f"No client is left to average. {failures[0]}. Lower the learning rate, or look at the data")
+    for failure in failures:
+        warn(f"{failure}. Look at its data, or lower its learning rate.")
+    return state._replace(step=state.step + 1, **_merged(kept, mean.result())), advanced

@@ -4,13 +4,13 @@
 
 # %% auto #0
 __all__ = ['compute_epsilon', 'PrivacyPlan', 'plan_privacy', 'poisson_batches', 'private_grad', 'privacy_report',
-           'privatize_grad_hk']
+           'privatize_grad_hk', 'PrivacyReport']
 
-# %% ../nbs/02c_privacy.ipynb #f303b683
+# %% ../nbs/02c_privacy.ipynb #76b8e30b
 import math
 import os
 from collections.abc import Callable
-from dataclasses import KW_ONLY, InitVar, dataclass, field
+from dataclasses import KW_ONLY, InitVar, dataclass, field, fields, replace
 from typing import Any
 
 import jax
@@ -27,13 +27,11 @@ from ._core.rows import Gradient, Loss, count_rows, weighted_means
 from ._core.sources import Units
 from ._files.paths import as_location
 from ._privacy.accounting import account, least_noise
-from ._privacy.ciphers import secure_sample
-from ._privacy.ledger import last_step
-from ._privacy.mechanism import private_gradient, stateless
-from ._privacy.plans import Draw, Plan, drawn_mask, record_of, secret_words, seed_plan, terms_of
-from ._privacy.report import PrivacyReport, as_runs, common_unit
-from ._privacy.segments import LEDGER_FILE, Segment, decode_ledger, pooled
-from ._storage.steps import find_steps
+from ._privacy.draws import Budget, Sampler
+from ._privacy.ledger import recorded_segments
+from ._privacy.mechanism import budget_of, private_gradient, stateless
+from ._privacy.noise import noisy_mean
+from ._privacy.report import PrivacyReport, Segment, Terms, as_runs, common_unit, pooled
 
 # %% ../nbs/02c_privacy.ipynb #bf768104
 def _check_delta(delta: float) -> float:
@@ -70,9 +68,9 @@ def compute_epsilon(
         raise ValueError(f"accountant must be 'pld' or 'rdp', got {accountant!r}")
     return account([(float(sample_rate), float(noise_mult), steps)], delta, accountant)[0]
 
-# %% ../nbs/02c_privacy.ipynb #ab1b9281
-@dataclass(frozen=True, eq=False)
-class PrivacyPlan(Plan):
+# %% ../nbs/02c_privacy.ipynb #e4ca5c34
+@dataclass(frozen=True, eq=False, repr=False)
+class PrivacyPlan:
     """The public numbers of one private run. Make it with `plan_privacy`.
 
     Attributes:
@@ -84,6 +82,7 @@ class PrivacyPlan(Plan):
         epsilon: What all the steps spend, with the runs that it comes after
         after: The earlier runs on the same data
         secure: Whether samples and noise come from ChaCha20
+        seed: If there is one, the plan claims nothing
     """
 
     num_examples: int  # Rows in the data, or users
@@ -92,15 +91,25 @@ class PrivacyPlan(Plan):
     noise_mult: float  # The noise's standard deviation, in units of the clipping bound
     delta: float  # The δ of the guarantee
     epsilon: float = field(init=False)  # What all the steps spend, with the runs that it comes after
-    # These two are attributes and not fields, so that a config which holds a plan holds only its numbers.
+    # These are attributes and not fields, so that a config which holds a plan holds only its numbers.
     _: KW_ONLY
     after: InitVar[PrivacyReport | None] = None  # The earlier runs on the same data
     secure: InitVar[bool] = False  # Whether samples and noise come from ChaCha20
+    seed: InitVar[int | None] = None  # If there is one, the plan claims nothing
 
-    def __post_init__(self, after: PrivacyReport | None, secure: bool) -> None:
-        vars(self).update(after=after, secure=secure)
+    def __post_init__(self, after: PrivacyReport | None, secure: bool, seed: int | None) -> None:
+        terms = Terms("", self.num_examples, self.batch_size, self.steps, float(self.noise_mult), self.delta, secure)
+        budget = Budget(terms, after.segments if after else (), seed)
+        vars(self).update(after=after, secure=secure, seed=seed, _budget=budget)
         vars(self).update(epsilon=self.spent(self.steps))
-        record_of(self)  # from now on, `fit` looks for private gradients
+
+    def __copy__(self) -> "PrivacyPlan":
+        return replace(self)
+
+    def __repr__(self) -> str:
+        numbers = ", ".join(f"{part.name}={getattr(self, part.name)!r}" for part in fields(self))
+        terms = budget_of(self).terms
+        return f"PrivacyPlan({numbers}{', secure' * terms.secure}{', seeded' * terms.seeded})"
 
     def spent(
         self,
@@ -115,7 +124,7 @@ class PrivacyPlan(Plan):
             Their ε, at the plan's δ
         """
         own = self.batch_size / self.num_examples, self.noise_mult, check_int("steps", steps, 0)
-        return account([*as_runs(self.after.segments if self.after else ()), own], self.delta)[0]
+        return account([*as_runs(budget_of(self).after), own], self.delta)[0]
 
 # %% ../nbs/02c_privacy.ipynb #2aa14708
 def _check_plan(num_examples: int, batch_size: int, epsilon: Any, noise_mult: Any, after: Any, secure: Any) -> None:
@@ -132,7 +141,7 @@ def _check_plan(num_examples: int, batch_size: int, epsilon: Any, noise_mult: An
     if not isinstance(secure, bool | np.bool_):
         raise TypeError(f"secure must be True or False, got {secure!r}")
 
-# %% ../nbs/02c_privacy.ipynb #c0f342f3
+# %% ../nbs/02c_privacy.ipynb #74dd05c9
 def plan_privacy(
     num_examples: int,  # Rows in the data, or users; treated as public
     batch_size: int,  # The expected number of them in a batch
@@ -141,7 +150,7 @@ def plan_privacy(
     epsilon: float | None = None,  # The budget, for which the least noise is found, within 1 %
     noise_mult: float | None = None,  # Or the noise, in units of the clipping bound
     delta: float,  # Should be well below `1 / num_examples`
-    seed: int | None = None,  # For tests only: replaces the secret, so whoever knows it can remove the noise
+    seed: int | None = None,  # For tests only: makes the draws repeat, so whoever knows it can remove the noise
     after: PrivacyReport | None = None,  # The `privacy_report` of earlier runs on this data, which the budget includes
     secure: bool = False,  # Draw samples and noise from ChaCha20, a cryptographic generator
 ) -> PrivacyPlan:  # For `poisson_batches` and `private_grad`
@@ -154,7 +163,7 @@ def plan_privacy(
         epsilon: The budget, for which the least noise is found, within 1 %
         noise_mult: Or the noise, in units of the clipping bound
         delta: Should be well below `1 / num_examples`
-        seed: For tests only: replaces the secret, so whoever knows it can remove the noise
+        seed: For tests only: makes the draws repeat, so whoever knows it can remove the noise
         after: The `privacy_report` of earlier runs on this data, which the budget includes
         secure: Draw samples and noise from ChaCha20, a cryptographic generator
 
@@ -167,35 +176,16 @@ def plan_privacy(
     _check_plan(num_examples, batch_size, epsilon, noise_mult, after, secure)
     if delta >= 1 / num_examples:
         warn(
-            f"delta={delta:g} is at least 1/num_examples={1 / num_examples:g}, which allows publishing whole rows. "
-            "Choose one well below that."
+            f"delta={delta:g} is at least 1/num_examples={1 / num_examples:g}. ε holds at that δ, but such a guarantee "
+            "allows publishing whole rows. Choose one well below that."
         )
     if epsilon is not None:
         before = as_runs(after.segments if after else ())
         noise_mult = least_noise(batch_size / num_examples, steps, float(epsilon), delta, before)
-    plan = PrivacyPlan(num_examples, batch_size, steps, float(noise_mult or 0), delta, after=after, secure=bool(secure))
-    if seed is not None:
-        seed_plan(plan, seed)
-    return plan
+    numbers = num_examples, batch_size, steps, float(noise_mult or 0), delta
+    return PrivacyPlan(*numbers, after=after, secure=bool(secure), seed=seed)
 
-# %% ../nbs/02c_privacy.ipynb #7230725f
-def _padded_size(count: int, plan: PrivacyPlan) -> int:
-    "The first size to hold `count` rows, among sizes two standard deviations apart that split evenly over devices."
-    unit = math.lcm(8, jax.device_count())
-    deviation = math.sqrt(plan.batch_size * (1 - plan.batch_size / plan.num_examples))
-    first, gap = (unit * max(math.ceil(rows / unit), 1) for rows in (plan.batch_size + deviation, 2 * deviation))
-    return first + gap * math.ceil(max(count - first, 0) / gap)
-
-
-def _poisson_sample(plan: PrivacyPlan, step: int) -> np.ndarray:
-    "The rows or users of one step, ascending."
-    size, rate, key = plan.num_examples, plan.batch_size / plan.num_examples, secret_words(plan, f"batch {step}")
-    if plan.secure:
-        return secure_sample(key, size, rate)
-    rng = np.random.default_rng(key)
-    return np.sort(rng.choice(size, int(rng.binomial(size, rate)), replace=False, shuffle=False))
-
-# %% ../nbs/02c_privacy.ipynb #ef21a487
+# %% ../nbs/02c_privacy.ipynb #eac6387b
 def poisson_batches(
     data: Any,  # Arrays that share their first axis (lazy ones too), or a source with `__len__` and `__getitem__`
     plan: PrivacyPlan,  # From `plan_privacy`; its `num_examples` is the number of rows, or of users
@@ -203,7 +193,7 @@ def poisson_batches(
     users: Any = None,  # Each row's owner, as integers or strings, to sample and protect users
     max_rows: int | None = None,  # With `users`: the most rows of one user in a batch
 ) -> Callable[[int], Any]:  # `batches(step)`, for steps below `plan.steps`: `Padded`, or with `users` `Grouped`
-    """Batches that hold each example with probability `batch_size / num_examples`, as a pure function of the step.
+    """Batches that hold each example with probability `batch_size / num_examples`. Unless seeded, each is new.
 
     Args:
         data: Arrays that share their first axis (lazy ones too), or a source with `__len__` and `__getitem__`
@@ -214,22 +204,12 @@ def poisson_batches(
     Returns:
         `batches(step)`, for steps below `plan.steps`: `Padded`, or with `users` `Grouped`
     """
-    secret_words(plan, "batch 0")  # the secret is drawn here, where all processes call together
+    budget = budget_of(plan)
     if len(units := Units(data, users, max_rows)) != plan.num_examples:
         raise ValueError(f"data must have the plan's num_examples={plan.num_examples} {units.name}s, got {len(units)}")
-    record_of(plan).units.add(units.name)
-    terms = terms_of(plan, units.name)
+    return Sampler(budget, units)
 
-    def batches(step: int) -> Any:
-        if (step := check_int("step", step, 0)) >= plan.steps:
-            raise ValueError(f"step {step} is past the plan, whose budget covers {plan.steps} steps, counted from 0")
-        chosen, rng = _poisson_sample(plan, step), np.random.default_rng(secret_words(plan, f"rows {step}"))
-        batch = units.take(chosen, rng, _padded_size(len(chosen), plan))
-        return batch._replace(mask=drawn_mask(batch.mask, Draw(terms, step)))
-
-    return batches
-
-# %% ../nbs/02c_privacy.ipynb #d5775edd
+# %% ../nbs/02c_privacy.ipynb #83c0de3a
 def private_grad(
     loss_fn: Callable[..., Any],  # As for `mean_grad`; it may read a `model_state` but not return one
     plan: PrivacyPlan,  # The plan whose `poisson_batches` it will get
@@ -255,6 +235,11 @@ def private_grad(
         `grad_fn(params, batch, key, model_state=None)`; gradients are at least float32
     """
     check_function("loss_fn", loss_fn)
+    if compute_dtype is not None and jnp.issubdtype(compute_dtype, jnp.floating) and jnp.finfo(compute_dtype).nexp < 8:
+        raise ValueError(
+            f"compute_dtype={jnp.dtype(compute_dtype)} overflows easily, and a private gradient drops such rows "
+            "unseen, so the budget could go on noise alone. Use bfloat16"
+        )
     microbatches, loss_fn = check_int("microbatches", microbatches), cast_loss(stateless(loss_fn), compute_dtype)
 
     def clipped_sum(*args: Any) -> tuple[Any, dict[str, jax.Array]]:
@@ -265,34 +250,22 @@ def private_grad(
         all_dropped = found.dropped.any() & (means["weight"] == 0)
         return found.grads, means | {"loss": jnp.where(all_dropped, jnp.nan, means["loss"])}
 
-    return private_gradient(clipped_sum, plan, clip)
+    return private_gradient(clipped_sum, budget_of(plan), clip)
 
-# %% ../nbs/02c_privacy.ipynb #06b459e2
-def _recorded_segments(source: Any) -> list[Segment]:
-    "The segments of a run folder, after those that it followed. A plan must cover every step in it."
-    folder = as_location("source", source)
-    if not folder.exists():
+# %% ../nbs/02c_privacy.ipynb #1e95346d
+_all_ = ["PrivacyReport"]
+
+# %% ../nbs/02c_privacy.ipynb #ba3d2a53
+def _segments(source: Any) -> list[Segment]:
+    if isinstance(source, PrivacyPlan):
+        budget = budget_of(source)
+        terms = budget.terms._replace(unit=common_unit(budget.units))
+        return [*budget.after, Segment(terms.plan, terms, 0, max(terms.steps, len(budget.drawn | budget.served)))]
+    if not (folder := as_location("source", source)).exists():
         raise FileNotFoundError(f"There is no run folder at {folder}")
-    _, saved = find_steps(folder) or (None, [])  # before the ledger is read, which a live run writes first
-    if not (path := folder / LEDGER_FILE).is_file():
-        raise ValueError(
-            f"{folder} has no {LEDGER_FILE}, so no plan covers its steps. If it is a private run from before the "
-            "ledger, call its fit once more, which takes them on trust"
-        )
-    own, after = decode_ledger(path.read_bytes(), path)
-    uncovered = [segment.start for segment in own if not segment.terms and segment.steps]
-    if max(saved, default=0) > last_step(own) or not any(segment.terms for segment in own):
-        uncovered.append(last_step(own))
-    if uncovered:
-        raise ValueError(f"{folder} has steps that no plan covers, from step {min(uncovered)}, so it has no guarantee")
-    return [*after, *(segment for segment in own if segment.terms)]
+    return recorded_segments(folder)
 
 
-def _planned_segments(plan: PrivacyPlan) -> list[Segment]:
-    terms = terms_of(plan, common_unit(record_of(plan).units))
-    return [*(plan.after.segments if plan.after else ()), Segment(terms.plan, terms, 0, plan.steps)]
-
-# %% ../nbs/02c_privacy.ipynb #d705b85e
 def privacy_report(
     *sources: str | os.PathLike | PrivacyPlan,  # Run folders (paths or URLs) and plans, all on the same data
     delta: float | None = None,  # By default the least of theirs
@@ -308,12 +281,12 @@ def privacy_report(
     """
     if not sources:
         raise ValueError("privacy_report needs at least one run folder or plan, got none")
-    segments = pooled(*(_planned_segments(s) if isinstance(s, PrivacyPlan) else _recorded_segments(s) for s in sources))
+    segments = pooled(*map(_segments, sources))
     terms = [segment.terms for segment in segments if segment.terms]
     common_unit(t.unit for t in terms)
     return PrivacyReport(tuple(segments), _check_delta(min(t.delta for t in terms) if delta is None else delta))
 
-# %% ../nbs/02c_privacy.ipynb #39042160
+# %% ../nbs/02c_privacy.ipynb #c8ff7f6c
 @jax.jit
 @on_auto_axes
 def _privatize(leaves: list[Any], key: jax.Array, clip: ArrayLike, noise_mult: ArrayLike) -> list[jax.Array]:
@@ -323,9 +296,9 @@ def _privatize(leaves: list[Any], key: jax.Array, clip: ArrayLike, noise_mult: A
 
     sums = [x.sum(0) for x in jax.vmap(clipped)(leaves)]
     scale = jnp.where(noise_mult == 0, 0, widen(clip) * widen(noise_mult))  # no noise, even with no bound
-    keys = jax.random.split(key, len(leaves))
-    noisy = [s + (scale * jax.random.normal(k, s.shape)).astype(s.dtype) for s, k in zip(sums, keys, strict=True)]
-    return [cast_like(s / len(x), x) for s, x in zip(noisy, leaves, strict=True)]
+    words = jax.random.bits(key, (10,), jnp.uint32)
+    means = noisy_mean(sums, scale, len(leaves[0]), words[:8], words[8:], secure=False)
+    return [cast_like(mean, x) for mean, x in zip(means, leaves, strict=True)]
 
 # %% ../nbs/02c_privacy.ipynb #fabe5120
 def privatize_grad_hk(

@@ -23,7 +23,7 @@ from ._core.leaves import check_like
 from ._core.meshes import on_auto_axes
 from ._core.precision import spacing_at
 from ._core.rows import check_optimizer, check_params
-from ._privacy.marker import private_gradients
+from ._privacy.check import private_gradients
 from ._run.compiled_step import Step
 from ._run.placement import strongly_typed
 from .rng import KeySequence

@@ -5,37 +5,51 @@
 # %% auto #0
 __all__ = ['Run', 'account', 'least_noise']
 
-# %% ../../nbs/internals/privacy/1_accounting.ipynb #049dd229
+# %% ../../nbs/internals/privacy/1_accounting.ipynb #e2bfac26
 import functools
+import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 
 from .._core.checks import require
 
-# %% ../../nbs/internals/privacy/1_accounting.ipynb #d3d9f07b
+# %% ../../nbs/internals/privacy/1_accounting.ipynb #fd0dd0e3
 Run = tuple[float, float, int]
 
 
 @functools.lru_cache(maxsize=256)
-def _account(runs: tuple[Run, ...], delta: float, grid: float | None) -> float:
-    "ε by the PLD accountant on that `grid`, or by the RDP accountant if it is `None`."
+def _by_pld(runs: tuple[Run, ...], delta: float, grid: float) -> float:
     dp = require("dp_accounting", "privacy")
-    accountant = dp.rdp.RdpAccountant() if grid is None else dp.pld.PLDAccountant(value_discretization_interval=grid)
+    accountant = dp.pld.PLDAccountant(value_discretization_interval=grid)
     for rate, noise, steps in runs:
         accountant.compose(dp.PoissonSampledDpEvent(rate, dp.GaussianDpEvent(noise)), steps)
     return float(accountant.get_epsilon(delta))
 
-# %% ../../nbs/internals/privacy/1_accounting.ipynb #37373d3a
+
+@functools.lru_cache(maxsize=256)
+def _by_rdp(runs: tuple[Run, ...], delta: float) -> float:
+    dp = require("dp_accounting", "privacy")
+    accountant, log = dp.rdp.RdpAccountant(), logging.getLogger("absl")
+    log.addFilter(quiet := lambda record: False)  # it logs each order that it leaves out, which only loosens the bound
+    try:
+        for rate, noise, steps in runs:
+            accountant.compose(dp.PoissonSampledDpEvent(rate, dp.GaussianDpEvent(noise)), steps)
+    finally:
+        log.removeFilter(quiet)
+    rounding = 1e-14 * sum(steps for *_, steps in runs)
+    return float(dp.rdp.compute_epsilon(accountant.orders, accountant.rdp.clip(0) + rounding, delta)[0])
+
+# %% ../../nbs/internals/privacy/1_accounting.ipynb #b73ca5c1
 def _loss_variance(rate: float, noise: float) -> float:
     "Roughly the variance of one step's privacy loss: the lesser of its forms for much noise and for little."
     precision = noise**-2
     return min(rate**2 * math.expm1(min(precision, 700)), rate * (precision + precision**2 / 4))
 
 
-def _pld_spacing(runs: tuple[Run, ...], delta: float, finest: float) -> float | None:
+def _pld_spacing(runs: tuple[Run, ...], finest: float) -> float | None:
     "A spacing no finer than `finest` whose grid fits in memory, or `None` where PLD is of no use."
-    if delta < 1e-12 or not all(1e-2 <= noise <= 1e100 for _, noise, _ in runs):
+    if not all(1e-2 <= noise <= 1e100 for _, noise, _ in runs):
         return None
     one_step = max(0.5 / noise**2 + 10 / noise for _, noise, _ in runs)
     variance = sum(steps * _loss_variance(rate, noise) for rate, noise, steps in runs)
@@ -43,7 +57,7 @@ def _pld_spacing(runs: tuple[Run, ...], delta: float, finest: float) -> float | 
     grid = 1e-4 * math.ceil(max(finest, one_step / 4e5, all_steps / 4e6) / 1e-4)
     return grid if grid < 1 else None
 
-# %% ../../nbs/internals/privacy/1_accounting.ipynb #72667a25
+# %% ../../nbs/internals/privacy/1_accounting.ipynb #f37d9cb7
 def account(runs: Iterable[Run], delta: float, accountant: str = "pld", finest: float = 1e-4) -> tuple[float, str]:
     "What `runs` spend together, and the accountant that says so."
     steps: Counter[tuple[float, float]] = Counter()
@@ -52,10 +66,13 @@ def account(runs: Iterable[Run], delta: float, accountant: str = "pld", finest: 
     joined = tuple((rate, noise, count) for (rate, noise), count in sorted(steps.items()) if rate and count)
     if not joined or any(noise == 0 for _, noise, _ in joined):
         return math.inf if joined else 0.0, accountant
-    grid = _pld_spacing(joined, delta, finest) if accountant == "pld" else None
-    if grid is not None and math.isfinite(epsilon := _account(joined, delta, grid)):
-        return epsilon, "pld"
-    return _account(joined, delta, None), "rdp"
+    rounding, bounds = 1e-15 * sum(count for *_, count in joined), {}
+    if accountant == "pld" and delta >= max(1e-12, 2 * rounding) and (grid := _pld_spacing(joined, finest)):
+        bounds["pld"] = _by_pld(joined, delta - rounding * (rounding > 1e-3 * delta), grid)
+    if finest == 1e-4 or not math.isfinite(bounds.get("pld", math.inf)):  # a coarser grid only steers a search
+        bounds["rdp"] = _by_rdp(joined, delta)
+    best = min(bounds, key=bounds.__getitem__)
+    return bounds[best], best
 
 # %% ../../nbs/internals/privacy/1_accounting.ipynb #b98e31b7
 def _search_noise(spend: Callable[[float], float], epsilon: float, noise: float) -> float:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Step', 'for_the_loop']
 
-# %% ../../nbs/internals/run/8_compiled_step.ipynb #4385e71c
+# %% ../../nbs/internals/run/8_compiled_step.ipynb #db39924f
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -14,11 +14,11 @@ import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from .._core.rows import warn_if_wrapping
-from .._privacy.marker import is_compiled
+from .._privacy.check import checked_call
 from .history import pack_metrics
 from .placement import outline_of, place_on_mesh, within_mesh
 
-# %% ../../nbs/internals/run/8_compiled_step.ipynb #1c462961
+# %% ../../nbs/internals/run/8_compiled_step.ipynb #2e555b62
 class Step:
     "`jax.jit(fn)`, with the form of it that the loop compiles."
 
@@ -33,7 +33,7 @@ class Step:
 
     def __call__(self, state: Any, batch: Any) -> tuple[Any, Any]:
         self._warned = self._warned or warn_if_wrapping("batch", batch)
-        return self._jitted(state, batch)
+        return checked_call(self._jitted, state, batch)
 
     def trace(self, state: Any, batch: Any) -> Any:
         return self._jitted.trace(state, batch)
@@ -41,7 +41,7 @@ class Step:
     def __getattr__(self, name: str) -> Any:  # `lower`, `eval_shape` and the rest
         return getattr(object.__getattribute__(self, "_jitted"), name)
 
-# %% ../../nbs/internals/run/8_compiled_step.ipynb #1bd402c7
+# %% ../../nbs/internals/run/8_compiled_step.ipynb #a73d269b
 @dataclass
 class _OnMesh:
     step: Any
@@ -55,18 +55,11 @@ class _OnMesh:
         return (state if self.layout is None else place_on_mesh(state, self.mesh, like=self.layout)), metrics
 
 
-class _CompiledOnMesh(_OnMesh):
-    def trace(self, state: Any, host_batch: Any) -> Any:  # the ledger reads a compiled step before it runs
-        batch = self.split(host_batch)
-        with within_mesh(self.mesh):
-            return self.step.trace(state, batch)
-
-
 def for_the_loop(step: Any, state: Any, mesh: Mesh | None, split: Callable[[Any], Any]) -> Any:
     "`step`, returning its state laid out on `mesh` as `state` is. A `Step` donates the state and packs its metrics."
     if mesh is None:
         return jax.jit(step._packing, donate_argnums=0) if isinstance(step, Step) else step
     if not isinstance(step, Step):
-        return (_CompiledOnMesh if is_compiled(step) else _OnMesh)(step, mesh, outline_of(state), split)
+        return _OnMesh(step, mesh, outline_of(state), split)
     shardings = jax.tree.map(lambda x: x.sharding, state), NamedSharding(mesh, PartitionSpec())
-    return _CompiledOnMesh(jax.jit(step._packing, donate_argnums=0, out_shardings=shardings), mesh, None, split)
+    return _OnMesh(jax.jit(step._packing, donate_argnums=0, out_shardings=shardings), mesh, None, split)

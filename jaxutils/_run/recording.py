@@ -66,7 +66,7 @@ class FitOptions:
             if self.run_dir is None:
                 warn("checkpoint_every does nothing without a run_dir. Give fit a folder to save in.")
 
-# %% ../../nbs/internals/run/17_recording.ipynb #c9c6965f
+# %% ../../nbs/internals/run/17_recording.ipynb #effa5413
 @dataclasses.dataclass
 class Recorder:
     """Holds the state of a run, collects each step's metrics, and turns them into rows and checkpoints.
@@ -114,7 +114,7 @@ class Recorder:
     def _catch_up(self) -> None:
         jax.block_until_ready(self.state)
         self.window.seconds += time.perf_counter() - self.since if self.unread else 0.0
-        self.ledger.release(self.done)
+        self.ledger.release()
         self._read(len(self.unread))
         if (found := int(self.state.step)) != self.done:
             raise ValueError(f"step must add 1 to state.step: expected {self.done} by now, got {found}")
@@ -135,6 +135,8 @@ class Recorder:
 
     def log(self) -> None:
         "Make a row, keep the state if it is the best, and ask whether to stop."
+        if self.ledger.private:
+            self.save(wait=True)
         self._catch_up()
         row = self.window.row(self.done, count_bad=self.options.max_bad_steps > 0)
         self.agree(lambda: self._report(row))

@@ -30,21 +30,23 @@ from .signals import Signals, progress_bar, watched_screen
 from .soundness import count_not_finite, differ, divergence
 from .._storage.shards import check_destination
 
-# %% ../../nbs/internals/run/18_stepping.ipynb #189c7822
+# %% ../../nbs/internals/run/18_stepping.ipynb #c43f03f1
 def _run_steps(step: Any, run: Recorder, split: Callable[[Any], Any], signals: Signals) -> None:
     "Take the steps that are left, or as many as `stop_when` and signals allow."
     log_every, save_every, first = run.options.log_every, run.options.checkpoint_every, run.done
     for batch in run.feed:
         if run.done == first:
             signals.hold_child_errors()
-        run.add(*run.ledger.step(step, run.state, batch, split(batch)))
+        if (result := run.ledger.apply(step, run.state, split(batch))) is None:
+            break
+        run.add(*result)
         if run.done == first + 1 and run.folder:
             run.folder.states.check_frozen(run.state)
         if logs := run.done % log_every == 0:
             run.log()
         if saves := save_every is not None and run.done % save_every == 0:
             run.save()
-        if _interrupted(run, signals, waited=logs or saves) or run.stopped:
+        if _interrupted(run, signals, waited=logs or saves) or run.stopped or run.done == run.ledger.last_step:
             break
 
 
@@ -124,7 +126,7 @@ def _check_outcome(run: Recorder, given: Any) -> None:
         if cause := divergence(count_not_finite({"params": getattr(given, "params", None)}), counts):
             warn(f"The parameters are not finite at step {run.done}: {cause}")
 
-# %% ../../nbs/internals/run/18_stepping.ipynb #8d3bcfee
+# %% ../../nbs/internals/run/18_stepping.ipynb #19771a3e
 def _train(step: Any, run: Recorder, home: Mesh | None, signals: Signals) -> None:
     "From the starting point to the last save."
     options, folder, split = run.options, run.folder, batch_splitter(run.options.mesh)
@@ -135,8 +137,10 @@ def _train(step: Any, run: Recorder, home: Mesh | None, signals: Signals) -> Non
     if run.done < options.steps and not run.stopped:
         run.feed.seek(mark, lambda: signals.caught)
     interrupted = _interrupted(run, signals)
-    with run.ledger.watching():
-        run.ledger.begin(step, run.state, run.feed.peek, run.stopped)
+    with ExitStack() as stack:
+        stack.callback(run.ledger.release, alone=True)
+        if run.ledger.resumed and (run.stopped or run.done == options.steps) and (batch := run.feed.peek()) is not None:
+            run.ledger.look(step, run.state, split(batch))
         if run.best:
             run.best.resume(run.history, run.state, run.done)
         with _saving_on_failure(run, signals):
@@ -145,9 +149,9 @@ def _train(step: Any, run: Recorder, home: Mesh | None, signals: Signals) -> Non
             if not (interrupted or run.stopped):
                 run.since = time.perf_counter()
                 _run_steps(step, run, split, signals)
-            if (run.stopped or run.done == options.steps) and (run.unread or run.window.steps):
+            if (run.stopped or run.done == run.ledger.last_step) and (run.unread or run.window.steps):
                 run.log()
-            run.ledger.release(run.done)
+            run.ledger.release()
             run.save(wait=True)
             _interrupted(run, signals)
 
