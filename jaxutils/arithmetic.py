@@ -192,27 +192,29 @@ def model_zeros_like(
     leaf_shapes("params", params)
     return jax.tree.map(jnp.zeros_like, params)
 
-# %% ../nbs/00aa_arithmetic.ipynb #adee3191
-@jax.custom_jvp
-def _norm(leaves: list[Any]) -> jax.Array:
-    root, scale = scaled_norm(leaves)
-    return root / scale
+# %% ../nbs/00aa_arithmetic.ipynb #8affec55
+def _along(leaves: list[Any], tangents: list[Any], scale: Any, length: jax.Array) -> jax.Array:
+    "The inner product of `tangents` with `scale·leaves / length`."
+    products = []
+    for x, dx in zip(leaves, tangents, strict=True):
+        if is_inexact(x.dtype):
+            dtype = wide_dtype(x.dtype, length.dtype)
+            products.append(jnp.sum(((x.astype(dtype) * scale / length).conj() * dx.astype(dtype)).real))
+    return jnp.array(products, length.dtype).sum()
+
+
+_norm = jax.custom_jvp(lambda leaves: jnp.divide(*scaled_norm(leaves)))
+_squares = jax.custom_jvp(lambda leaves: sum_of_squares(joined(leaves)))
+_squares.defjvps(lambda tangents, total, leaves: _along(leaves, tangents, 2, jnp.ones_like(total)))
 
 
 @_norm.defjvp
 def _norm_jvp(primals: tuple[list[Any]], tangents: tuple[list[Any]]) -> tuple[jax.Array, jax.Array]:
     root, scale = scaled_norm(primals[0])
-    changes = []
-    for x, dx in zip(primals[0], tangents[0], strict=True):
-        if is_inexact(x.dtype):
-            dtype = wide_dtype(x.dtype, root.dtype)
-            unit = x.astype(dtype) * scale / jnp.where(root == 0, 1, root)
-            changes.append(jnp.sum((unit.conj() * dx.astype(dtype)).real))
-    return root / scale, jnp.array(changes, root.dtype).sum()
+    return root / scale, _along(primals[0], tangents[0], scale, jnp.where(root == 0, 1, root))
 
 
-_compiled_norm = jax.jit(lambda leaves: _norm(joined(leaves)))
-_compiled_squares = jax.jit(lambda leaves: sum_of_squares(joined(leaves)))
+_compiled_norm, _compiled_squares = jax.jit(_norm), jax.jit(_squares)
 
 # %% ../nbs/00aa_arithmetic.ipynb #c502d622
 def global_norm(

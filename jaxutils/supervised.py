@@ -6,7 +6,7 @@
 __all__ = ['l2_loss_hk', 'hinge_loss_hk', 'bce_loss_hk', 'sce_loss_hk', 'regression_pred', 'linear_svm_classify',
            'logreg_classify', 'multiclass_classify']
 
-# %% ../nbs/03a_supervised.ipynb #2557130c
+# %% ../nbs/03a_supervised.ipynb #e17bf6fd
 import inspect
 from typing import Any
 
@@ -16,13 +16,13 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from ._core.checks import check_number, concrete, wide_dtype, widen
+from ._core.guards import WrapCheck
 from ._core.leaves import is_too_wide
-from ._core.rows import warn_if_wrapping
 from ._losses.logits import check_logits, class_numbers, real_array
 from .arithmetic import global_l2_norm_sq
 from .losses import softmax_cross_entropy
 
-# %% ../nbs/03a_supervised.ipynb #d3600e5c
+# %% ../nbs/03a_supervised.ipynb #fe8b43cc
 def _needs_names(apply: Any) -> bool:
     "Whether `apply` has arguments called `params` and `inputs` that their places would not reach."
     try:
@@ -37,8 +37,12 @@ def _needs_names(apply: Any) -> bool:
 def _run_model(model: Any, params: Any, inputs: Any) -> jax.Array:
     if not callable(getattr(model, "apply", None)):
         raise TypeError(f"model must have a method apply(params, inputs), got {type(model).__name__}")
-    warn_if_wrapping("inputs", inputs)
-    outputs = model.apply(params=params, inputs=inputs) if _needs_names(model.apply) else model.apply(params, inputs)
+
+    def apply(inputs: Any) -> Any:
+        return model.apply(params=params, inputs=inputs) if _needs_names(model.apply) else model.apply(params, inputs)
+
+    WrapCheck(apply)(inputs=inputs)
+    outputs = apply(inputs)
     if not hasattr(outputs, "shape"):
         raise TypeError(f"model.apply must return one array, got {type(outputs).__name__}")
     return jnp.asarray(outputs.astype(np.float32) if is_too_wide(outputs) else outputs)

@@ -9,7 +9,7 @@ __all__ = ['summarize', 'num_params', 'model_flatten', 'model_concat', 'model_un
            'model_multiply_scalar', 'model_sqrt', 'model_subtract', 'model_zeros_like', 'ema', 'model_average',
            'tf1_ema']
 
-# %% ../nbs/00a_trees.ipynb #39e11507
+# %% ../nbs/00a_trees.ipynb #4a168b38
 import functools
 import itertools
 import math
@@ -24,6 +24,7 @@ from jax.typing import ArrayLike
 
 from ._core.checks import Table, check_int, concrete, is_key, leaf_label, named_leaves
 from jaxutils._core.leaves import (
+    FEW_LEAVES,
     check_like,
     common_dtype,
     in_given_order,
@@ -170,17 +171,21 @@ def model_concat(
     """
     return _to_vector("params_list", list(iterate("params_list", params_list)))
 
-# %% ../nbs/00a_trees.ipynb #c82a4b15
+# %% ../nbs/00a_trees.ipynb #fde7c60e
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _cut(vector: jax.Array, shapes: tuple[tuple[int, ...], ...], dtypes: tuple[np.dtype, ...]) -> list[jax.Array]:
-    def cast(piece: jax.Array, dtype: np.dtype) -> jax.Array:
-        piece = piece if jnp.issubdtype(dtype, jnp.complexfloating) else piece.real
-        return (jnp.round(piece) if is_inexact(piece.dtype) and not is_inexact(dtype) else piece).astype(dtype)
+def _as_leaf(piece: jax.Array, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
+    piece = (piece if jnp.issubdtype(dtype, jnp.complexfloating) else piece.real).reshape(shape)
+    return (jnp.round(piece) if is_inexact(piece.dtype) and not is_inexact(dtype) else piece).astype(dtype)
 
-    _, unravel = ravel_pytree([jnp.zeros(shape, vector.dtype) for shape in shapes])  # never built, under `jit`
-    return list(map(cast, unravel(unsharded(vector)), dtypes))
 
-# %% ../nbs/00a_trees.ipynb #23408f75
+def _cut(vector: jax.Array, ends: tuple[int, ...], shapes: tuple, dtypes: tuple) -> list[jax.Array]:
+    vector = unsharded(vector)
+    return list(map(_as_leaf, (vector[i:j] for i, j in itertools.pairwise(ends)), shapes, dtypes))
+
+
+_cut_at_once = jax.jit(_cut, static_argnums=(1, 2, 3))
+
+# %% ../nbs/00a_trees.ipynb #2bd0201c
 def model_unflatten(
     flat_vec: ArrayLike,  # A vector with one entry for each value of the template
     params_template: Any,  # A tree of arrays or `jax.ShapeDtypeStruct`s; its values are not read
@@ -198,7 +203,7 @@ def model_unflatten(
         raise TypeError(f"flat_vec must be an array, got {type(flat_vec).__name__}")
     [vector], _ = numeric_leaves("flat_vec", flat_vec)
     shapes, (likes, structure) = leaf_shapes("params_template", params_template), jax.tree.flatten(params_template)
-    ends = [0, *itertools.accumulate(map(math.prod, shapes))]
+    ends = (0, *itertools.accumulate(map(math.prod, shapes)))
     if vector.shape != (ends[-1],):
         raise ValueError(f"flat_vec must have shape ({ends[-1]},) to fill params_template, got {vector.shape}")
     for i, like in enumerate(likes):
@@ -210,7 +215,8 @@ def model_unflatten(
             if (lost := _lost_integer(whole, dtype)) is not None:
                 label = label_at("params_template", structure, i)
                 raise ValueError(f"flat_vec holds {lost} for {label}, which its dtype {dtype} cannot hold")
-    return structure.unflatten(_cut(vector, tuple(shapes), tuple(map(leaf_dtype, likes))))
+    cut = _cut_at_once if len(shapes) <= FEW_LEAVES else _cut  # compiled together, each slice is a kernel of its own
+    return structure.unflatten(cut(vector, ends, tuple(shapes), tuple(map(leaf_dtype, likes))))
 
 # %% ../nbs/00a_trees.ipynb #5ed696fd
 def _recast(tree: Any, old: Any, new: Any) -> Any:

@@ -248,8 +248,10 @@ def test_numpy_integers_beyond_32_bits_do_not_wrap():
     assert ju.softmax_cross_entropy(counts, np.array([2])) == 2.0**31
     assert_allclose(ju.softmax_cross_entropy(np.zeros(2), np.array([2**32, 0])), 2**32 * np.log(2), rtol=1e-6)
     assert ju.linear_cross_entropy(np.zeros((1, 1)), np.zeros((1, 3)), np.array([2]), bias=counts[0]) == 2.0**31
-    with pytest.warns(UserWarning, match="inputs"):
-        assert ju.multiclass_classify(SimpleNamespace(apply=lambda params, x: x), None, counts).tolist() == [0]
+    first = SimpleNamespace(apply=lambda params, pair: pair[0])
+    assert ju.multiclass_classify(first, None, (np.eye(2), counts)).tolist() == [0, 1]
+    with pytest.raises(ValueError, match="inputs leaf '0'"):
+        ju.multiclass_classify(first, None, (counts, np.eye(2)))
     assert ju.reduce_fn(np.uint32([2**31, 2**31 - 1]), "sum") == np.uint32(2**32 - 1)
     with pytest.raises(ValueError, match="sums to 4294967296"):
         ju.reduce_fn(jnp.full(4, 2**30), "sum")

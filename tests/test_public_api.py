@@ -1,65 +1,58 @@
-"""The public names and signatures, held in public_api.txt. `python tests/test_public_api.py` writes that file anew.
+"""The public names and their arguments, listed in public_api.txt. `python tests/test_public_api.py` writes it anew.
 
-A line of it that a release had may only gain arguments with defaults: see the promises in CONTRIBUTING.md.
+The list catches a name or an argument that is lost by accident. One that is dropped on purpose needs its upgrade step
+in CHANGELOG.md: see the promises in CONTRIBUTING.md. New names, new arguments and defaults are free.
 """
 
-import dataclasses
 import importlib
 import inspect
 import pkgutil
-import re
 from pathlib import Path
+
+import pytest
 
 import jaxutils as ju
 
 RECORD = Path(__file__).with_name("public_api.txt")
 
 
-def call(function):
-    """The arguments' names, kinds, order and defaults. Annotations are left out, since no call depends on them."""
-    parameters = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
-    return re.sub(r" at 0x\w+", "", str(inspect.Signature([p for p in parameters if p.name != "self"])))
+def arguments(thing):
+    """The names of the arguments in order, with a `*` before those that can only be given by name."""
+    if not inspect.isfunction(getattr(thing, "__func__", thing)) and not (
+        inspect.isclass(thing) and {"__init__", "_fields"} & vars(thing).keys()
+    ):
+        return []
+    parameters = [p for p in inspect.signature(thing).parameters.values() if p.name != "self"]
+    named = [f"*{p.name}" for p in parameters if p.kind == p.KEYWORD_ONLY]
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)] + named
 
 
-def describe(name, thing):
-    if not callable(thing):
-        yield f"{name}: {type(thing).__name__}"
-        return
-    if not inspect.isclass(thing):
-        yield f"{name}{call(thing)}"
-        return
-    own = vars(thing)
-    constructed = dataclasses.is_dataclass(thing) or "__init__" in own or "_fields" in own
-    bases = [base.__name__ for base in thing.__bases__ if base is not object and not base.__name__.startswith("_")]
-    yield f"class {name}{call(thing) if constructed else ''}" + "".join(f" is a {base}" for base in bases)
-    for member, value in sorted(own.items()):
-        if member.startswith("_") and member not in ("__call__", "__iter__", "__next__"):
-            continue
-        if isinstance(value, property):
-            yield f"{name}.{member}"
-        elif inspect.isfunction(value) or isinstance(value, classmethod | staticmethod):
-            yield f"{name}.{member}{call(getattr(thing, member))}"
+def still_takes(now, before):
+    placed = [name for name in before if name[0] != "*"]
+    return now[: len(placed)] == placed and {n.lstrip("*") for n in before} <= {n.lstrip("*") for n in now}
 
 
 def homes():
-    """The module that exports each name. The command's `main` is no part of the library."""
+    """The modules that export each name. The command's `main` is no part of the library."""
     names = [found.name for found in pkgutil.iter_modules(ju.__path__) if found.name[0] != "_" and found.name != "cli"]
     modules = [importlib.import_module(f"jaxutils.{name}") for name in names]
     return [(module, name) for module in modules for name in sorted(module.__all__)]
 
 
 def public_api():
-    return [f"{module.__name__}: {line}" for module, name in homes() for line in describe(name, getattr(module, name))]
+    found = {}
+    for module, name in homes():
+        found[f"{module.__name__}.{name}"] = arguments(thing := getattr(module, name))
+        for member, value in sorted(vars(thing).items()) if inspect.isclass(thing) else []:
+            if member[0] != "_" and (inspect.isfunction(value) or isinstance(value, property | classmethod)):
+                found[f"{module.__name__}.{name}.{member}"] = arguments(getattr(thing, member))
+    return found
 
 
-def test_nothing_recorded_has_changed():
-    changed = sorted(set(RECORD.read_text(encoding="utf-8").splitlines()) - set(public_api()))
-    assert not changed, "Users' programs rely on these, which are gone or differ:\n" + "\n".join(changed)
-
-
-def test_everything_public_is_recorded():
-    new = sorted(set(public_api()) - set(RECORD.read_text(encoding="utf-8").splitlines()))
-    assert not new, "Make these private, or record them with `python tests/test_public_api.py`:\n" + "\n".join(new)
+def test_nothing_recorded_is_lost():
+    now, lines = public_api(), RECORD.read_text(encoding="utf-8").splitlines()
+    recorded = {name: before for name, *before in map(str.split, lines)}
+    assert [name for name, before in recorded.items() if name not in now or not still_takes(now[name], before)] == []
 
 
 def test_the_package_offers_what_its_modules_export():
@@ -67,10 +60,20 @@ def test_the_package_offers_what_its_modules_export():
     assert [name for module, name in homes() if getattr(ju, name) is not getattr(module, name)] == []
 
 
-def test_a_description_shows_what_would_break_a_call():
-    variants = [lambda a, b=1: 0, lambda b, a=1: 0, lambda a, b=2: 0, lambda a, *, b=1: 0, lambda a, b: 0]
-    assert len({line for variant in variants for line in describe("f", variant)}) == len(variants)
+@pytest.mark.parametrize(
+    ("changed", "fine"),
+    [
+        (lambda a, b=2, new=0, *, d=0, c=1: 0, True),
+        (lambda a, b=1, c=1: 0, True),
+        (lambda b, a=1, *, c=1: 0, False),
+        (lambda a, *, b=1, c=1: 0, False),
+        (lambda a, b=1: 0, False),
+    ],
+)
+def test_only_a_change_that_breaks_a_call_counts(changed, fine):
+    assert still_takes(arguments(changed), arguments(lambda a, b=1, *, c=1: 0)) == fine
 
 
 if __name__ == "__main__":
-    RECORD.write_text("\n".join(public_api()) + "\n", encoding="utf-8")
+    lines = [" ".join([name, *given]) for name, given in public_api().items()]
+    RECORD.write_text("\n".join(lines) + "\n", encoding="utf-8")

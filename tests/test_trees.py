@@ -349,6 +349,13 @@ def test_norm_of_many_leaves():
     norm, grads = jax.jit(jax.value_and_grad(ju.global_norm, allow_int=True))(tree)
     assert_allclose([norm**2, ju.global_l2_norm_sq(tree)], 14 * 25 + 150**2, rtol=1e-5)
     assert_allclose([grads[1][0, 0], grads[-1][0, 0]], 1 / norm, rtol=1e-5)
+    grads = jax.grad(ju.global_l2_norm_sq, allow_int=True)(tree[:5])
+    assert (grads[0], grads[3][0]) == (2, -4j)
+
+
+def test_many_leaves_survive_their_vector():
+    tree = [np.full((i % 2, 2), i, [f32, np.int32][i % 3 == 0]) for i in range(70)]
+    chex.assert_trees_all_equal(ju.model_unflatten(ju.model_flatten(tree), tree), tree, strict=True)
 
 
 def test_the_norm_has_no_reduction_for_each_small_leaf():
