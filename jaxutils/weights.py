@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['load_haiku_file', 'load_weights', 'import_weights', 'export_weights']
 
-# %% ../nbs/01a_weights.ipynb #6d8aa921
+# %% ../nbs/01a_weights.ipynb #8fed0312
 import fnmatch
 import os
 from collections import Counter
@@ -17,14 +17,16 @@ import numpy as np
 
 from ._core.checks import concrete, is_key, leaf_label, named_leaves, printable, warn
 from ._files.atomic import write_atomically
-from ._files.paths import as_location, local_copy
-from ._readers.casting import copy_like, holds_numbers, is_truncated, misfit, overflow, without_torch
+from ._files.paths import as_location, local_copy, without_secrets
+from ._readers.casting import copy_like, holds_numbers, lost_in_cast, misfit, without_torch
 from ._readers.opening import leaves_as_given, open_weights
 from ._readers.pytorch import read_pickle
 from ._readers.screening import FileKind, reading_as, some_names, unpacked
 from ._readers.unpickle import unpickle_trusted
+from ._storage.arrays import at_end
+from ._storage.encoding import check_nesting
 
-# %% ../nbs/01a_weights.ipynb #a43ced5e
+# %% ../nbs/01a_weights.ipynb #fde87767
 def load_haiku_file(
     filename: str | os.PathLike[str],  # A file of pickle, cloudpickle or dill, from any version of JAX
     *,
@@ -45,7 +47,10 @@ def load_haiku_file(
         if kind is not FileKind.PICKLE:
             raise ValueError(printable(f"{path} is not a pickle: it is {kind.value}, which load_weights opens"))
         with open(path, "rb") as file, reading_as(path, kind.value):
-            return unpickle_trusted(file) if trusted else read_pickle(file, budget)
+            tree = unpickle_trusted(file) if trusted else read_pickle(file, budget)
+            if not at_end(file):
+                raise ValueError("more data follows its first object. load_weights gives a list of all its pickles")
+            return tree
 
 # %% ../nbs/01a_weights.ipynb #e5d6bc93
 def load_weights(
@@ -91,13 +96,14 @@ def _transformed(transform: Callable[[str, Any], Any] | None, name: str, value: 
         error.add_note(f"This came from transform, for {name!r}")
         raise
 
-# %% ../nbs/01a_weights.ipynb #385d92c1
+# %% ../nbs/01a_weights.ipynb #601b3d64
 def _their_leaves(
     weights: Any, rename: Any, ignore: Any, is_fresh: Callable[[str], bool]
 ) -> dict[str, tuple[str, Any]]:
     "Under each of our names, a label that shows their name, and their leaf."
     if isinstance(weights, str | os.PathLike):
-        raise TypeError(f"weights must be a tree of arrays, got the path {weights!r}. Open it with load_weights")
+        shown = without_secrets(repr(weights))
+        raise TypeError(f"weights must be a tree of arrays, got the path {shown}. Open it with load_weights")
     is_ignored = _name_matcher("ignore", ignore)[1]
     theirs: dict[str, tuple[str, Any]] = {}
     for name, leaf in leaves_as_given(weights):
@@ -122,32 +128,28 @@ def _our_leaves(like: Any, fresh: Any) -> tuple[list[tuple[str, Any]], Callable[
         raise ValueError(f"fresh leaves keep like's values, and like has only a shape for {some_names(empty)}")
     return ours, is_fresh
 
-# %% ../nbs/01a_weights.ipynb #3dbd8bfb
+# %% ../nbs/01a_weights.ipynb #444780a7
 def _report_misfits(wanted: dict[str, Any], found: dict[str, tuple[str, Any]], unused: list[str], strict: bool) -> None:
     "Raise or warn, with every leaf that is wrong under its heading."
     groups = {"Missing from weights": [repr(name) for name in wanted if name not in found], "Unused in weights": unused}
     groups |= {"Misshapen": [], "Out of range": []}
-    truncated = []
     for name, (label, value) in found.items():
         if why := misfit(wanted[name], value):
             groups["Misshapen"].append(f"{label} {why}")
-        elif why := overflow(wanted[name], value):
+        elif why := lost_in_cast(wanted[name], value):
             groups["Out of range"].append(f"{label} {why}")
-        elif is_truncated(wanted[name], value):
-            truncated.append(label)
     report = "".join(
         f"\n{heading} ({len(lines)}):" + "".join(f"\n  {line}" for line in lines)
         for heading, lines in groups.items()
         if lines
     )
     if groups["Misshapen"] or groups["Out of range"] or (strict and report):
-        raise ValueError(f"weights do not fit like.{report}")
+        remedy = "\nRound or rescale those in transform, or give like another dtype." if groups["Out of range"] else ""
+        raise ValueError(f"weights do not fit like.{report}{remedy}")
     if report:
         warn(f"weights fit like only in part. If that is meant, say so with fresh and ignore.{report}")
-    if truncated:
-        warn(f"Values change as they become integers or booleans in {some_names(truncated)}. Round them in transform")
 
-# %% ../nbs/01a_weights.ipynb #de76471f
+# %% ../nbs/01a_weights.ipynb #0a309173
 def import_weights(
     like: Any,  # Your tree, of arrays or `ShapeDtypeStruct`s: it gives the containers, dtypes and shardings
     weights: Any,  # Their tree, flat or nested, as `load_weights` returns it. Leaves may be PyTorch tensors
@@ -173,6 +175,8 @@ def import_weights(
         `like`, filled with their values
     """
     _check_hooks(rename, transform)
+    check_nesting("like", like)
+    check_nesting("weights", weights)
     ours, is_fresh = _our_leaves(like, fresh)
     theirs, known = _their_leaves(weights, rename, ignore, is_fresh), dict(ours)
     wanted = {name: leaf for name, leaf in ours if holds_numbers(leaf) and not is_fresh(name)}
@@ -208,7 +212,7 @@ def _exported(name: str, leaf: Any, transform: Callable[[str, Any], Any] | None)
         ) from None
     return np.asarray(array, order="C")
 
-# %% ../nbs/01a_weights.ipynb #f0ee5e7c
+# %% ../nbs/01a_weights.ipynb #ff971960
 def export_weights(
     tree: Any,  # Your parameters. Leaves that are neither arrays nor numbers, such as functions, are left out
     path: str | os.PathLike[str],  # The file to write or replace, or its URL; its folder is created if need be
@@ -233,6 +237,7 @@ def export_weights(
     if not isinstance(metadata, Mapping) or not all(isinstance(x, str) for pair in metadata.items() for x in pair):
         raise TypeError(f"metadata must map strings to strings, got {metadata!r}")
     arrays, sources = {}, {"__metadata__": "the file's metadata"}
+    check_nesting("tree", tree)
     for name, leaf in leaves_as_given(tree):
         if holds_numbers(leaf := without_torch(leaf)) or isinstance(leaf, np.ndarray):
             if (theirs := _renamed(rename, name, "take it out of the tree")) in sources:

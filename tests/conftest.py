@@ -20,6 +20,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True)
+def no_pause_between_writes(monkeypatch):
+    """A test may rewrite an object at a URL as often as it likes. `test_buckets.py` tests the pause itself."""
+    monkeypatch.setattr("jaxutils._files.paths._REWRITE_SECONDS", 0.0)
+
+
 @pytest.fixture
 def quick_compile():
     """For tests of tracing that compile a large program to run it once. Rounding and memory need the real compiler."""

@@ -122,6 +122,7 @@ if os.fork() == 0:
     ju.Checkpoints("slow").wait()
     os._exit(0)
 os.wait()
+(log := open("log", "w")).write("never closed")
 """
 
 
@@ -130,3 +131,4 @@ def test_the_end_of_a_program(tmp_path):
     done = subprocess.run([sys.executable, "-c", ENDING, tmp_path], capture_output=True, text=True, timeout=120)
     assert "NotADirectoryError" in done.stderr and "step 7" in done.stderr and "atexit" not in done.stderr
     assert all(ju.Checkpoints(tmp_path / name).restore()[1][1].all() for name in ("slow", "late"))
+    assert done.returncode == 120 and (tmp_path / "log").read_text() == "never closed"

@@ -48,7 +48,7 @@ def test_a_run_folder_that_cannot_be_read_as_weights_says_why(capsys):
     assert main(["inspect", "run"]) == 1
     assert "has no checkpoint yet" in capsys.readouterr().err
     ju.Checkpoints("run/checkpoints").save(1, {"w": np.ones(2)})
-    with pytest.raises(ValueError, match="is a run folder. Use Checkpoints"):
+    with pytest.raises(ValueError, match="is a run folder. Use load_run"):
         ju.load_weights("run")
 
 

@@ -413,7 +413,11 @@ def test_saving_over_a_classic_folder(tmp_path):
     save_classic({"w": 1}, tmp_path)
     assert again({"w": 2}, tmp_path) == {"w": 2}
     os.utime(tmp_path / "tree.safetensors", (0, 0))
-    with pytest.warns(UserWarning, match="data.npy beside it is newer"):
-        assert ju.load_pytree(tmp_path) == {"w": 2}
+    with pytest.raises(ValueError, match="two trees"):
+        ju.load_pytree(tmp_path)
+    assert (ju.load_pytree(tmp_path / "tree.safetensors"), ju.load_weights(tmp_path / "data.npy")) == (
+        {"w": 2},
+        {"w": 1},
+    )
     (tmp_path / "tree.safetensors").unlink()
     assert ju.load_pytree(tmp_path) == {"w": 1}

@@ -176,7 +176,7 @@ def test_every_flipped_bit_and_every_cut_is_noticed(tmp_path):
 @pytest.mark.parametrize(
     "header, message",
     [
-        (b"[" * 10**6, "nested too deeply"),
+        (b"[" * 10**6, "nested more than 200 levels"),
         (b'{"w":{"dtype":"F32","shape":[1099511627776],"data_offsets":[0,4398046511104]}}', "header describes"),
         (b'{"w":{"dtype":"F32","shape":[0,4611686018427387904],"data_offsets":[0,0]}}', "no array can have"),
         (json.dumps({"w": {"dtype": "U8", "shape": [9] * 10**5}}).encode(), "at most 64"),

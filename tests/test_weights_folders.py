@@ -1,5 +1,6 @@
 """Which file of a folder is opened, Orbax's folders of every age, and URLs."""
 
+import gzip
 import json
 import pickle
 import shutil
@@ -57,16 +58,55 @@ def test_some_shards_are_not_the_model(tmp_path, pattern):
         ju.load_weights(tmp_path)
 
 
-def test_an_index_beside_a_single_file_warns(tmp_path):
+def test_an_index_beside_a_single_file_is_refused(tmp_path):
     save_file({"single": ONE}, tmp_path / "model.safetensors")
     save_file({"sharded": ONE}, shard := tmp_path / "model-00001-of-00001.safetensors")
     write_index(index := tmp_path / "model.safetensors.index.json", {"sharded": shard.name})
     assert list(ju.load_weights(index)) == ["sharded"]
-    for expected in ("sharded", "single"):
-        with pytest.warns(UserWarning, match="both the index") as caught:
-            assert list(ju.load_weights(tmp_path)) == [expected]
-        assert [warning.filename for warning in caught] == [__file__]
+    for _ in ("with its shard", "without it"):
+        with pytest.raises(ValueError, match="Name one of model.safetensors.index.json, model.safetensors"):
+            ju.load_weights(tmp_path)
         shard.unlink(missing_ok=True)
+
+
+def test_an_index_beside_the_shards_of_another_save(tmp_path):
+    save_file({"w": ONE}, tmp_path / "model-00001-of-00001.safetensors")
+    write_index(tmp_path / "model.safetensors.index.json", {"w": "model-00001-of-00001.safetensors"})
+    save_file({"a": ONE}, tmp_path / "model-00001-of-00002.safetensors")
+    assert list(ju.load_weights(tmp_path)) == ["w"]
+    save_file({"b": ONE}, tmp_path / "model-00002-of-00002.safetensors")
+    with pytest.raises(ValueError, match="several weights files"):
+        ju.load_weights(tmp_path)
+
+
+def test_tied_weights_in_shards(tmp_path):
+    save_file({"embed": ONE}, tmp_path / "1.safetensors", {"head": "embed", "format": "embed", "note": "other"})
+    save_file({"norm": 2 * ONE}, tmp_path / "2.safetensors")
+    index = {"weight_map": {"embed": "1.safetensors", "norm": "2.safetensors"}, "metadata": {"last": "norm", "size": 8}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    found = ju.load_weights(tmp_path)
+    assert {name: x.item() for name, x in found.items()} == {"embed": 1, "head": 1, "norm": 2, "last": 2}
+
+
+@pytest.mark.parametrize("name", ["model.eqx", "params.npz", "final", "weights.txt", "state.pkl.gz"])
+@pytest.mark.parametrize("protocol", [0, 4])
+def test_a_folder_with_one_weights_file_of_any_name(tmp_path, name, protocol):
+    others = {"config.json": b"{}", "README.md": b"(c) Someone.", "loss.png": b"\x89PNG\r\n", ".gitkeep": b""}
+    for other, content in (others | {"vocab.gz": gzip.compress(b"the\nof\n")}).items():
+        (tmp_path / other).write_bytes(content)
+    data = pickle.dumps({"w": ONE}, protocol)
+    (tmp_path / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
+    assert ju.load_weights(tmp_path) == {"w": ONE}
+    (tmp_path / "older").write_bytes(data)
+    with pytest.raises(ValueError, match="several weights files"):
+        ju.load_weights(tmp_path)
+
+
+def test_a_run_folder_points_to_load_run(tmp_path):
+    ju.Checkpoints(tmp_path / "checkpoints").save(1, {"w": ONE})
+    for folder, remedy in ((tmp_path, "load_run"), (tmp_path / "checkpoints", "Checkpoints")):
+        with pytest.raises(ValueError, match=f"Use {remedy}"):
+            ju.load_weights(folder)
 
 
 def test_sharded_msgpack_is_one_tree(tmp_path):
@@ -112,8 +152,18 @@ def test_old_orbax(old_orbax, name):
 
 def test_a_missing_chunk_of_old_orbax_is_named(old_orbax):
     (old_orbax / "0.2.7/agg/params.dense.w/0.0").unlink()
-    with pytest.warns(UserWarning, match="params.dense.w has 0 of its 1 chunks"):
+    with pytest.raises(ValueError, match="params.dense.w"):
         ju.load_weights(old_orbax / "0.2.7/agg")
+
+
+@pytest.mark.parametrize("zarr3", [False, True])
+def test_a_missing_chunk_of_new_orbax_is_named(tmp_path, zarr3):
+    handler = ocp.PyTreeCheckpointHandler(use_ocdbt=False, use_zarr3=zarr3)
+    ocp.Checkpointer(handler).save(tmp_path / "state", {"kernel": np.ones(2), "bias": np.zeros(2)})
+    assert ju.load_weights(tmp_path / "state")["bias"].tolist() == [0, 0]
+    (tmp_path / "state/kernel" / ("c/0" if zarr3 else "0")).unlink()
+    with pytest.raises(ValueError, match="kernel"):
+        ju.load_weights(tmp_path / "state")
 
 
 def test_old_orbax_managers_and_bare_arrays(old_orbax):

@@ -96,9 +96,14 @@ def test_casts_that_fit_are_silent():
     likes, values = map(list, zip(*pairs, strict=True))
     for found, value in zip(ju.import_weights(likes, values), values, strict=True):
         np.testing.assert_array_equal(np.asarray(found).astype(np.asarray(value).dtype), value)
-    with pytest.warns(UserWarning, match="'0', '1'") as caught:
-        ju.import_weights([np.zeros(1, int), np.zeros(1, bool)], [np.float32([0.5]), np.int8([2])])
-    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.parametrize("like", [np.zeros((), int), jnp.zeros((), jnp.int4), np.False_, 0, False])
+@pytest.mark.parametrize("value", [0.5, np.float16(-1.5), jnp.array(1.5, jnp.bfloat16)])
+def test_a_cast_that_truncates_is_refused(like, value):
+    with pytest.raises(ValueError, match="'w' has the value -?[01].5"):
+        ju.import_weights({"w": like}, {"w": value}, strict=False)
+    assert ju.import_weights({"w": like}, {"w": value * 0 + 1})["w"] == 1
 
 
 def test_fresh_and_transform():

@@ -5,18 +5,20 @@
 # %% auto #0
 __all__ = ['sync_file', 'sync', 'make_folder', 'remove_abandoned', 'replacing', 'write_atomically']
 
-# %% ../../nbs/internals/files/3_atomic.ipynb #3147d975
+# %% ../../nbs/internals/files/3_atomic.ipynb #11aa83fb
 import errno
 import os
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from .paths import PARTIAL, Location, Url, partial_name
+from .paths import PARTIAL, Location, Url, exists, is_dir, is_file, partial_name
 
 # %% ../../nbs/internals/files/3_atomic.ipynb #30b0ddc1
 _CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOTTY, errno.EACCES, errno.EBADF)
@@ -41,13 +43,13 @@ def sync_file(file: BinaryIO) -> None:
     file.flush()
     _sync_descriptor(file.fileno())
 
-# %% ../../nbs/internals/files/3_atomic.ipynb #4faec04e
+# %% ../../nbs/internals/files/3_atomic.ipynb #f19b2f80
 def sync(path: Location) -> None:
     "Wait until a file, or the names in a folder, are on the disk."
     if isinstance(path, Url):
         return
     try:
-        descriptor = os.open(path, os.O_RDONLY)
+        descriptor = os.open(path, os.O_RDONLY if is_dir(path) else os.O_WRONLY)
         try:
             _sync_descriptor(descriptor)
         finally:
@@ -61,40 +63,48 @@ def make_folder(folder: Location) -> None:
     "Create `folder` and its missing parents, durably."
     if isinstance(folder, Url):
         folder.mkdir()
-    elif not folder.is_dir() and folder != folder.parent:
+    elif not is_dir(folder) and folder != folder.parent:
         make_folder(folder.parent)
         try:
             folder.mkdir()
         except FileExistsError:
-            if folder.is_file() or (folder.is_symlink() and not folder.is_dir()):
+            if is_file(folder) or (folder.is_symlink() and not is_dir(folder)):
                 raise NotADirectoryError(errno.ENOTDIR, "Expected a folder", str(folder)) from None
         sync(folder.parent)
 
-# %% ../../nbs/internals/files/3_atomic.ipynb #049c2400
-def _claim(file: BinaryIO) -> bool:
-    "Lock `file` until it is closed. False if another holds it."
-    if sys.platform != "win32":  # Windows itself refuses to remove an open file
+# %% ../../nbs/internals/files/3_atomic.ipynb #07377197
+def _claim(file: BinaryIO) -> bool | None:
+    "Lock `file` until it is closed. False if another holds it, and `None` if there are no locks here."
+    try:
         import fcntl
 
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            return not isinstance(error, BlockingIOError)
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (ImportError, OSError) as error:
+        return False if isinstance(error, BlockingIOError) else None
     return True
 
 
-def remove_abandoned(folder: Path) -> None:
-    "Remove the temporary files of dead writers."
-    for name in filter(PARTIAL.fullmatch, os.listdir(folder)):
-        with suppress(OSError):
-            with open(folder / name, "r+b") as file:
-                if not _claim(file):
-                    continue
-                if sys.platform == "win32":
-                    file.close()
-                os.unlink(folder / name)
+def _is_stale(path: Location) -> bool:
+    info = path.info() if isinstance(path, Url) else {"mtime": path.stat().st_mtime}
+    written = info.get("mtime") or info.get("created")
+    written = written.timestamp() if isinstance(written, datetime) else written
+    return isinstance(written, int | float) and time.time() - written > 24 * 3600
 
-# %% ../../nbs/internals/files/3_atomic.ipynb #4cca2b7d
+
+def remove_abandoned(folder: Location) -> None:
+    "Remove the temporary files of dead writers."
+    names = os.listdir(folder) if isinstance(folder, Path) else [entry.name for entry in folder.iterdir()]
+    for name in filter(PARTIAL.fullmatch, names):
+        path, free = folder / name, None
+        with suppress(OSError):
+            if isinstance(path, Path):
+                with open(path, "r+b") as file:
+                    if free := _claim(file):
+                        path.unlink()  # while it is ours
+            if free is None and _is_stale(path):
+                path.unlink()
+
+# %% ../../nbs/internals/files/3_atomic.ipynb #a15f6b14
 def _open_temporary(folder: Path, name: str, mode: int) -> BinaryIO:
     "A new, locked file in `folder`."
     for _ in range(100):  # another writer's tidying can take the empty folder, or the file before it is locked
@@ -102,12 +112,12 @@ def _open_temporary(folder: Path, name: str, mode: int) -> BinaryIO:
             make_folder(folder)
             remove_abandoned(folder)
             file = open(folder / partial_name(name), "xb", buffering=2**18, opener=partial(os.open, mode=mode))
-            if _claim(file) and os.path.exists(file.name):
+            if _claim(file) is not False and exists(Path(file.name)):
                 return file
             file.close()
     raise FileNotFoundError(errno.ENOENT, "Cannot create a file in this folder", str(folder))
 
-# %% ../../nbs/internals/files/3_atomic.ipynb #f049c4e8
+# %% ../../nbs/internals/files/3_atomic.ipynb #b026f848
 @contextmanager
 def replacing(path: Location) -> Iterator[BinaryIO]:
     "A file to write, which becomes `path` if the block ends well and vanishes if not. Creates the folder."
@@ -125,6 +135,10 @@ def replacing(path: Location) -> Iterator[BinaryIO]:
             if sys.platform == "win32":  # elsewhere it stays open, and so locked, until it has its name
                 file.close()
             os.replace(file.name, path)
+    except OSError as error:
+        if error.errno is not None and error.filename is None:  # as for a full disk
+            error.filename = str(path)
+        raise
     finally:
         with suppress(OSError):  # on a full disk, closing fails again on what is still buffered
             file.close()

@@ -10,7 +10,8 @@ import json
 import re
 from typing import Any
 
-# %% ../../nbs/internals/files/4_json_text.ipynb #2b0fc0a7
+# %% ../../nbs/internals/files/4_json_text.ipynb #d3acb653
+_MAX_JSON_DEPTH = 200
 _NOT_FINITE = (b"NaN", b"Infinity", b"-Infinity")
 _TO_STRICT = {word: b'"%s"' % word for word in _NOT_FINITE}
 _FROM_STRICT = {quoted: word for word, quoted in _TO_STRICT.items()}
@@ -25,18 +26,21 @@ def encode_json(value: Any, indent: int | None = None) -> bytes:
 
 
 def decode_json(data: bytes | str) -> Any:
-    "The inverse of `encode_json`. What is not JSON is a `ValueError`."
+    "The inverse of `encode_json`. What is not JSON, or is nested too deeply, is a `ValueError`."
     encoded = data.encode() if isinstance(data, str) else data
-    return json.loads(_JSON_WORD.sub(lambda m: _FROM_STRICT.get(m[0], m[0]), encoded))
+    try:
+        return json.loads(_JSON_WORD.sub(lambda m: _FROM_STRICT.get(m[0], m[0]), encoded))
+    except RecursionError:
+        raise ValueError(f"the JSON is nested more than {_MAX_JSON_DEPTH} levels deep") from None
 
-# %% ../../nbs/internals/files/4_json_text.ipynb #c2cb5a0b
+# %% ../../nbs/internals/files/4_json_text.ipynb #6ca2d45a
 def read_rows(data: bytes) -> tuple[list[dict[str, Any]], list[int]]:
     "The rows of a `metrics.jsonl` in their order, and the numbers (from 1) of the lines that hold something else."
     rows, unreadable = [], []
     for number, line in enumerate(data.removeprefix(b"\xef\xbb\xbf").splitlines(keepends=True), 1):
         try:
             row = decode_json(line)
-        except (ValueError, RecursionError):
+        except ValueError:
             # After a power cut, a file may end in zeros where its last bytes should be.
             torn = not line.endswith((b"\n", b"\r")) and b'{"'.startswith(line.rstrip(b"\0")[:2])
             unreadable += [] if torn or not line.strip() else [number]
@@ -73,10 +77,7 @@ def _explain_json(error: json.JSONDecodeError) -> json.JSONDecodeError:
     causes = (cause for pattern, cause in _MISTAKES.items() if re.match(pattern, text[at:]))
     return json.JSONDecodeError(next(causes, error.msg.removesuffix(" at")), text, at)
 
-# %% ../../nbs/internals/files/4_json_text.ipynb #07a78b14
-_MAX_JSON_DEPTH = 200
-
-
+# %% ../../nbs/internals/files/4_json_text.ipynb #984d8b4d
 def _check_json_structure(text: str) -> None:
     "Refuse a repeated key, and nesting deeper than `_MAX_JSON_DEPTH`."
     levels: list[dict[str, int]] = []  # for each open bracket, its keys so far and their places

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['process_and_count', 'everywhere', 'on_first']
 
-# %% ../../nbs/internals/files/2_processes.ipynb #34c24751
+# %% ../../nbs/internals/files/2_processes.ipynb #56b0813b
 import builtins
 import json
 from collections.abc import Callable

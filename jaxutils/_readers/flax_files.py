@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TREE_MARKERS', 'read_msgpack', 'has_placeholders', 'orbax_step', 'read_orbax']
 
-# %% ../../nbs/internals/readers/6_flax_files.ipynb #7ab1dfdc
+# %% ../../nbs/internals/readers/6_flax_files.ipynb #be35567b
 import io
 import json
 import math
@@ -19,8 +19,8 @@ from typing import Any, BinaryIO
 import jax
 import numpy as np
 
-from .._core.checks import printable, require, warn
-from .._files.paths import Location, local_copy
+from .._core.checks import printable, require
+from .._files.paths import Location, all_below, exists, is_dir, is_file, local_copy
 from jaxutils._readers.screening import (
     MAX_CONTAINERS,
     MAX_NESTING,
@@ -30,7 +30,7 @@ from jaxutils._readers.screening import (
     file_kind,
     reading_as,
 )
-from .._storage.arrays import array_from, named_dtype
+from .._storage.arrays import array_from, at_end, named_dtype
 
 # %% ../../nbs/internals/readers/6_flax_files.ipynb #a65672af
 def _msgpack_number(code: int, data: bytes) -> Any:
@@ -61,13 +61,13 @@ def _finish_node(containers: Iterator[int], node: dict | list) -> Any:
         raise ValueError("it has a timestamp or a NaN key, which Flax does not write")
     return _join_chunks(node) if isinstance(node, dict) and "__msgpack_chunked_array__" in node else node
 
-# %% ../../nbs/internals/readers/6_flax_files.ipynb #8fe99afe
+# %% ../../nbs/internals/readers/6_flax_files.ipynb #58ea4aee
 def _unpack(file: BinaryIO, size: int, containers: Iterator[int], depth: int = 0) -> Any:
     msgpack, finish = require("msgpack", "weights"), partial(_finish_node, containers)
 
     def extension(code: int, data: bytes) -> Any:
         if code == 4 and depth >= MAX_NESTING // 10:  # each level holds another copy, and a parser's stack
-            raise RecursionError
+            raise ValueError(f"its tuples are nested more than {MAX_NESTING // 10} levels deep")
         return (
             tuple(_unpack(io.BytesIO(data), len(data), containers, depth + 1))
             if code == 4
@@ -81,7 +81,8 @@ def _unpack(file: BinaryIO, size: int, containers: Iterator[int], depth: int = 0
         raise RecursionError from None
     except (msgpack.OutOfData, msgpack.BufferFull):
         raise ValueError("it is cut short, or claims more data than it has") from None
-    if scan.tell() != size:
+    file.seek(scan.tell())
+    if not at_end(file):
         raise ValueError(f"it ends at byte {scan.tell():,} of {size:,}, so it is damaged or of another format")
     file.seek(0)
     hooks = {"ext_hook": extension, "object_hook": finish, "list_hook": finish}
@@ -93,7 +94,7 @@ def read_msgpack(file: BinaryIO, budget: Budget) -> Any:
     check_depth(tree := _unpack(file, budget.file_size, iter(range(MAX_CONTAINERS))))
     return tree
 
-# %% ../../nbs/internals/readers/6_flax_files.ipynb #2b896364
+# %% ../../nbs/internals/readers/6_flax_files.ipynb #a0e92693
 def _host_handlers(handlers: Any, budget: Budget) -> Any:
     "A registry of Orbax's own handlers, bounded and without devices."
     arrays, scalars = handlers.NumpyHandler(), handlers.ScalarHandler()
@@ -103,6 +104,8 @@ def _host_handlers(handlers: Any, budget: Budget) -> Any:
             for array in await arrays.metadata(infos):
                 values, chunk = math.prod(array.shape), math.prod(array.storage.chunk_shape)
                 budget.spend(values // max(chunk, 1) * 10, max(values, chunk) * array.dtype.itemsize)
+            for info in infos:
+                info.raise_array_data_missing_error |= not info.use_zarr3
             return await reader.deserialize(infos, args)
 
         return type(base.__name__, (base,), {"deserialize": deserialize})()
@@ -114,7 +117,7 @@ def _host_handlers(handlers: Any, budget: Budget) -> Any:
         (str, handlers.StringHandler()),
     )
 
-# %% ../../nbs/internals/readers/6_flax_files.ipynb #a8a5fdc8
+# %% ../../nbs/internals/readers/6_flax_files.ipynb #d06fdcec
 def has_placeholders(tree: Any) -> bool:
     "Whether a tree from msgpack only points at some of its arrays."
     if isinstance(tree, dict) and isinstance(tree.get("driver"), str) and "kvstore" in tree:
@@ -124,55 +127,41 @@ def has_placeholders(tree: Any) -> bool:
     return isinstance(tree, str) and tree.startswith(("PLACEHOLDER://", "AGGREGATED://", "//GDAPlaceholder:"))
 
 
-def _warn_of_missing_chunks(folder: Path) -> None:
-    "The oldest layout has a file for each chunk of an array, and Orbax reads one that is missing as zeros."
-    for header in folder.glob("*/.zarray"):
-        layout = json.loads(header.read_bytes())
-        chunks = math.prod(-(-size // step) for size, step in zip(layout["shape"], layout["chunks"], strict=True))
-        if layout.get("fill_value") is None and (found := len(list(header.parent.glob("[0-9]*")))) < chunks:
-            warn(
-                printable(
-                    f"{header.parent} has {found} of its {chunks} chunks, and the rest read as zeros. Copy it again."
-                )
-            )
-
-
 def _restore_tree(folder: Path) -> Any:
-    if (structure := folder / "checkpoint").is_file():  # Orbax would parse it without limits
+    if is_file(structure := folder / "checkpoint"):  # Orbax would parse it without limits
         if (kind := file_kind(structure)) is not FileKind.MSGPACK:
             raise ValueError(printable(f"{structure} is {kind.value}, and not Orbax's. Name that file to open it"))
         with reading_as(structure, kind.value), open(structure, "rb") as file:
             tree = read_msgpack(file, Budget(structure.stat().st_size))
-        if not has_placeholders(tree) and not (folder / "_METADATA").exists():
+        if not has_placeholders(tree) and not exists(folder / "_METADATA"):
             return tree
     ocp, epath = require("orbax.checkpoint", "multihost"), require("etils.epath", "multihost")
     with reading_as(folder, "an Orbax checkpoint"):
-        budget = Budget(sum(file.stat().st_size for file in folder.rglob("*") if file.is_file()))
+        budget = Budget(sum(file.stat().st_size for file in all_below(folder) if is_file(file)))
         handler = ocp.PyTreeCheckpointHandler(
             # A lone array or random key is kept in a folder named `checkpoint`, which Orbax must not open as a file.
-            aggregate_filename=f"absent-{uuid.uuid4().hex}" if structure.is_dir() else None,
-            use_ocdbt=(folder / "manifest.ocdbt").exists(),
+            aggregate_filename=f"absent-{uuid.uuid4().hex}" if is_dir(structure) else None,
+            use_ocdbt=exists(folder / "manifest.ocdbt"),
             type_handler_registry=_host_handlers(ocp.type_handlers, budget),
         )
         check_depth(tree := handler.restore(epath.Path(folder.absolute())))
         if has_placeholders(tree):
             raise ValueError("it only points at its arrays, as T5X and early Flax did. Restore it with that library")
-        _warn_of_missing_chunks(folder)
     return tree
 
-# %% ../../nbs/internals/readers/6_flax_files.ipynb #d7d9e8e2
+# %% ../../nbs/internals/readers/6_flax_files.ipynb #e0c97bc3
 TREE_MARKERS = ("_METADATA", "manifest.ocdbt", "checkpoint")
 _UNFINISHED = ".orbax-checkpoint-tmp"
 
 
 def _subfolders(folder: Location) -> list[Any]:
     children: list[Any] = sorted(folder.iterdir(), key=str)
-    return [child for child in children if _UNFINISHED not in child.name and child.is_dir()]
+    return [child for child in children if _UNFINISHED not in child.name and is_dir(child)]
 
 
 def _holds_tree(folder: Location) -> bool:
-    marked = any((folder / name).is_file() for name in TREE_MARKERS)
-    return marked or any((child / ".zarray").is_file() for child in _subfolders(folder))
+    marked = any(is_file(folder / name) for name in TREE_MARKERS)
+    return marked or any(is_file(child / ".zarray") for child in _subfolders(folder))
 
 
 def _holds_step(folder: Location) -> bool:
@@ -181,26 +170,26 @@ def _holds_step(folder: Location) -> bool:
 
 def orbax_step(folder: Location) -> Location | None:
     "The newest finished step of a manager's folder, or the folder itself if it is a checkpoint."
-    if any((folder / name).is_file() for name in (*TREE_MARKERS[:2], "_CHECKPOINT_METADATA")):
+    if any(is_file(folder / name) for name in (*TREE_MARKERS[:2], "_CHECKPOINT_METADATA")):
         return folder
     numbered = {
         int(n[2]): child for child in _subfolders(folder) if (n := re.fullmatch(r"(.*[_-])?([0-9]+)", child.name))
     }
     steps = [numbered[step] for step in sorted(numbered, reverse=True) if _holds_step(numbered[step])]
-    committed = (step for step in steps if (step / "commit_success.txt").is_file())
+    committed = (step for step in steps if is_file(step / "commit_success.txt"))
     return next(committed, steps[0]) if steps else folder if _holds_step(folder) else None
 
-# %% ../../nbs/internals/readers/6_flax_files.ipynb #f78872e1
+# %% ../../nbs/internals/readers/6_flax_files.ipynb #21069374
 def _restore_items(folder: Path, depth: int = 0) -> Any:
     if _holds_tree(folder):
         return _restore_tree(folder)
-    if depth and (text := folder / "metadata").is_file():
+    if depth and is_file(text := folder / "metadata"):
         with reading_as(text, "JSON"):
             check_depth(value := json.loads(text.read_bytes()))
         return value
     children = [child for child in _subfolders(folder) if child.name != "metrics"] if depth < 2 else []
     items = {child.name: item for child in children if (item := _restore_items(child, depth + 1)) is not None}
-    unnamed = list(items) == ["default"] or (len(items) == 1 and (folder / "orbax.checkpoint").exists())
+    unnamed = list(items) == ["default"] or (len(items) == 1 and exists(folder / "orbax.checkpoint"))
     return items.popitem()[1] if unnamed else items or None
 
 

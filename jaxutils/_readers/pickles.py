@@ -103,119 +103,7 @@ def _instruction(source: _Source) -> tuple[str, Any]:
     value = op.arg.reader(source)  # type: ignore[arg-type]
     return op.name, OldString(value) if op.name in ("BINSTRING", "SHORT_BINSTRING") else value
 
-# %% ../../nbs/internals/readers/2_pickles.ipynb #43be1770
-@dataclass(slots=True)
-class _Machine:
-    "Pickle's stack machine, with notes in place of imports and calls."
-
-    outside: Callable[[Any], Any] | None
-    stack: list = field(default_factory=list)
-    marks: list[list] = field(default_factory=list)
-    memo: dict[int, Any] = field(default_factory=dict)
-    dropped: list = field(default_factory=list)  # made for their effect alone
-    made: int = 0
-
-    def take(self, count: int | None) -> list:
-        "The top `count` values of the stack, or all since the last mark."
-        if count is None:
-            taken, self.stack = self.stack, self.marks.pop()
-            return taken
-        return [self.stack.pop() for _ in range(count)][::-1]
-
-    def make(self, note: Any) -> None:
-        self.stack.append(note)
-        self.made += 1
-
-
-_ACTIONS: dict[str, Callable[[_Machine, str, Any], None]] = {}
-
-
-def _does(instructions: str) -> Callable[[Callable[[_Machine, str, Any], None]], None]:
-    "Enter a function in the table, as what these instructions do."
-    return lambda action: _ACTIONS.update(dict.fromkeys(instructions.split(), action))
-
-# %% ../../nbs/internals/readers/2_pickles.ipynb #bb2cad15
-def describe_pickle(file: BinaryIO, outside: Callable[[Any], Any] | None = None) -> tuple[Any, list]:
-    "The notes of the next object in `file`, and of those that it makes and drops on the way."
-    source, machine = _Source(file), _Machine(outside)
-    for _ in range(MAX_ITEMS):
-        op, arg = _instruction(source)
-        if op not in _ACTIONS and op != "STOP":
-            raise ValueError(
-                f"it refers to data outside itself ({op}), which only the program that wrote it can supply"
-            )
-        try:
-            if op == "STOP":
-                root = machine.stack.pop()
-                return root, [x for rest in (machine.dropped, machine.stack, *machine.marks) for x in rest]
-            _ACTIONS[op](machine, op, arg)
-        except (LookupError, TypeError) as error:
-            raise ValueError(f"it is damaged: {op} does not find what it works on") from error
-        if len(machine.marks) > 10 * MAX_NESTING:  # an object takes several marks, and code in the file takes more
-            raise ValueError(f"it is nested more than {MAX_NESTING} levels deep")
-        if machine.made > MAX_CONTAINERS:
-            raise ValueError(f"it has more than {MAX_CONTAINERS:,} containers")
-    raise ValueError(f"it has more than {MAX_ITEMS:,} instructions")
-
-# %% ../../nbs/internals/readers/2_pickles.ipynb #a583b83b
-_SINGLETONS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
-_ACTIONS.update(dict.fromkeys(["PROTO", "FRAME", "READONLY_BUFFER"], lambda machine, op, arg: None))
-
-
-@_does(" ".join(_SINGLETONS))
-def _push_singleton(machine: _Machine, op: str, arg: Any) -> None:
-    machine.stack.append(_SINGLETONS[op])
-
-
-@_does(" ".join(op.name for op in pickletools.opcodes if re.search(r"INT|LONG\d?$|FLOAT|STRING|BYTE|UNICODE", op.name)))
-def _push_literal(machine: _Machine, op: str, arg: Any) -> None:
-    machine.stack.append(arg)
-
-# %% ../../nbs/internals/readers/2_pickles.ipynb #d4617ec1
-@_does("MEMOIZE PUT BINPUT LONG_BINPUT")
-def _memorise(machine: _Machine, op: str, arg: Any) -> None:
-    if not 0 <= (index := len(machine.memo) if arg is None else arg) < 2**32:
-        raise ValueError("it is damaged: a memo index is out of range")
-    machine.memo[index] = machine.stack[-1]
-
-
-@_does("GET BINGET LONG_BINGET DUP")
-def _recall(machine: _Machine, op: str, arg: Any) -> None:
-    machine.stack.append(machine.stack[-1] if arg is None else machine.memo[arg])
-
-# %% ../../nbs/internals/readers/2_pickles.ipynb #2d773f9f
-@_does("MARK")
-def _set_mark(machine: _Machine, op: str, arg: Any) -> None:
-    machine.marks.append(machine.stack)
-    machine.stack = []
-
-
-@_does("TUPLE TUPLE1 TUPLE2 TUPLE3")
-def _make_tuple(machine: _Machine, op: str, arg: Any) -> None:
-    machine.make(tuple(machine.take(None if op == "TUPLE" else int(op[-1]))))
-
-
-@_does("LIST EMPTY_LIST FROZENSET EMPTY_SET DICT EMPTY_DICT")
-def _make_container(machine: _Machine, op: str, arg: Any) -> None:
-    taken = machine.take(0 if op.startswith("EMPTY") else None)
-    machine.make(Call("builtins.dict", pairs=taken) if op.endswith("DICT") else taken)
-
-# %% ../../nbs/internals/readers/2_pickles.ipynb #7d64e3fe
-@_does("APPEND APPENDS ADDITEMS SETITEM SETITEMS BUILD")
-def _fill_container(machine: _Machine, op: str, arg: Any) -> None:
-    taken = machine.take({"APPEND": 1, "BUILD": 1, "SETITEM": 2}.get(op))
-    if isinstance(target := machine.stack[-1], Name):
-        return  # dill fills in the globals of a function
-    if type(target) is list and op in ("APPEND", "APPENDS", "ADDITEMS"):
-        target += taken
-    elif not isinstance(target, Call):
-        raise ValueError(f"it is damaged: {op} is applied to a {type(target).__name__}")
-    elif op == "BUILD":
-        target.state = taken[0]
-    else:
-        (target.pairs if op.startswith("SETITEM") else target.items).extend(taken)
-
-# %% ../../nbs/internals/readers/2_pickles.ipynb #6f2fcd71
+# %% ../../nbs/internals/readers/2_pickles.ipynb #a84e7f76
 def _global_name(module: Any, name: Any, defined: bool = False) -> Name:
     "A name as today's Python, NumPy and dill spell it."
     if not (isinstance(module, str) and isinstance(name, str) and len(module) + len(name) < 1000):
@@ -226,11 +114,6 @@ def _global_name(module: Any, name: Any, defined: bool = False) -> Name:
     module = re.sub(r"^numpy\.core\b", "numpy._core", module).replace("._multiarray_umath", ".multiarray")
     module = "cloudpickle" if module.startswith("cloudpickle.") else module
     return Name(f"{module}.{name}", defined)
-
-
-@_does("GLOBAL STACK_GLOBAL")
-def _push_name(machine: _Machine, op: str, arg: Any) -> None:
-    machine.make(_global_name(*(arg or machine.take(2))))
 
 # %% ../../nbs/internals/readers/2_pickles.ipynb #6937b300
 def _noted_call(callee: Any, args: Any, is_class: bool = False) -> Call | Name:
@@ -259,27 +142,99 @@ def _noted_call(callee: Any, args: Any, is_class: bool = False) -> Call | Name:
             return skeleton
     return Call(callee.name, args, is_class or callee.defined)
 
-# %% ../../nbs/internals/readers/2_pickles.ipynb #51460814
-@_does("REDUCE NEWOBJ NEWOBJ_EX")
-def _make_call(machine: _Machine, op: str, arg: Any) -> None:
-    callee, args, *keywords = machine.take(3 if op == "NEWOBJ_EX" else 2)
-    machine.make(_noted_call(callee, (*args[:255], *keywords) if keywords else args, is_class=op != "REDUCE"))
+# %% ../../nbs/internals/readers/2_pickles.ipynb #0e4879db
+_SINGLETONS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
+_LITERALS = {op.name for op in pickletools.opcodes if re.search(r"INT|LONG\d?$|FLOAT|STRING|BYTE|UNICODE", op.name)}
 
 
-@_does("INST OBJ")  # meant for Python 2's classic classes, but pickle calls a function here too
-def _make_classic_call(machine: _Machine, op: str, arg: Any) -> None:
-    callee, *args = [_global_name(*arg), *machine.take(None)] if arg else machine.take(None)
-    machine.make(_noted_call(callee, tuple(args)))
+@dataclass(slots=True)
+class _Machine:
+    "Pickle's stack machine, with notes in place of imports and calls."
 
-# %% ../../nbs/internals/readers/2_pickles.ipynb #27f43163
-@_does("POP POP_MARK")
-def _drop_values(machine: _Machine, op: str, arg: Any) -> None:
-    taken = machine.take(1 if op == "POP" and machine.stack else None)
-    machine.dropped += taken
+    outside: Callable[[Any], Any] | None
+    stack: list = field(default_factory=list)
+    marks: list[list] = field(default_factory=list)
+    memo: dict[int, Any] = field(default_factory=dict)
+    dropped: list = field(default_factory=list)
+    made: int = 0
 
-# %% ../../nbs/internals/readers/2_pickles.ipynb #2d6cf167
-@_does("PERSID BINPERSID")
-def _push_outside(machine: _Machine, op: str, arg: Any) -> None:
-    if machine.outside is None:
-        raise ValueError("it refers to data outside itself, which only the program that wrote it can supply")
-    machine.make(machine.outside(machine.stack.pop() if arg is None else arg))
+    def take(self, count: int | None) -> list:
+        "The top `count` values of the stack, or all since the last mark."
+        if count is None:
+            taken, self.stack = self.stack, self.marks.pop()
+            return taken
+        return [self.stack.pop() for _ in range(count)][::-1]
+
+    def follow(self, op: str, arg: Any) -> None:
+        match op:
+            case _ if op in _LITERALS:
+                self.stack.append(arg)
+            case "MEMOIZE" | "BINPUT" | "LONG_BINPUT" | "PUT":
+                if not 0 <= (index := len(self.memo) if arg is None else arg) < 2**32:
+                    raise ValueError("it is damaged: a memo index is out of range")
+                self.memo[index] = self.stack[-1]
+            case "BINGET" | "LONG_BINGET" | "GET" | "DUP":
+                self.stack.append(self.stack[-1] if arg is None else self.memo[arg])
+            case _ if op in _SINGLETONS:
+                self.stack.append(_SINGLETONS[op])
+            case "MARK":
+                self.marks.append(self.stack)
+                self.stack = []
+            case "BUILD" | "SETITEM" | "SETITEMS" | "APPEND" | "APPENDS" | "ADDITEMS":
+                self.fill(op, self.take({"APPEND": 1, "BUILD": 1, "SETITEM": 2}.get(op)))
+            case "POP" | "POP_MARK":
+                self.dropped.extend(self.take(1 if op == "POP" and self.stack else None))
+            case _ if op not in ("FRAME", "PROTO", "READONLY_BUFFER"):
+                note = self.make(op, arg)  # which may change the stack for an earlier one
+                self.stack.append(note)
+                self.made += 1
+
+    def make(self, op: str, arg: Any) -> Any:
+        match op:
+            case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
+                return tuple(self.take(None if op == "TUPLE" else int(op[-1])))
+            case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
+                callee, args, *keywords = self.take(3 if op == "NEWOBJ_EX" else 2)
+                return _noted_call(callee, (*args[:255], *keywords) if keywords else args, is_class=op != "REDUCE")
+            case "EMPTY_DICT" | "EMPTY_LIST" | "EMPTY_SET" | "DICT" | "LIST" | "FROZENSET":
+                taken = self.take(0 if op.startswith("EMPTY") else None)
+                return Call("builtins.dict", pairs=taken) if op.endswith("DICT") else taken
+            case "GLOBAL" | "STACK_GLOBAL":
+                return _global_name(*(arg or self.take(2)))
+            case "INST" | "OBJ":  # meant for Python 2's classic classes, but pickle calls a function here too
+                callee, *args = [_global_name(*arg), *self.take(None)] if arg else self.take(None)
+                return _noted_call(callee, tuple(args))
+            case "PERSID" | "BINPERSID" if self.outside is not None:
+                return self.outside(self.stack.pop() if arg is None else arg)
+        raise ValueError(f"it refers to data outside itself ({op}), which only the program that wrote it can supply")
+
+    def fill(self, op: str, taken: list) -> None:
+        if isinstance(target := self.stack[-1], Name):
+            return  # dill fills in the globals of a function
+        if type(target) is list and op in ("APPEND", "APPENDS", "ADDITEMS"):
+            target += taken
+        elif not isinstance(target, Call):
+            raise ValueError(f"it is damaged: {op} is applied to a {type(target).__name__}")
+        elif op == "BUILD":
+            target.state = taken[0]
+        else:
+            (target.pairs if op.startswith("SETITEM") else target.items).extend(taken)
+
+# %% ../../nbs/internals/readers/2_pickles.ipynb #69a4583e
+def describe_pickle(file: BinaryIO, outside: Callable[[Any], Any] | None = None) -> tuple[Any, list]:
+    "The notes of the next object in `file`, and of those that it makes and drops on the way."
+    source, machine = _Source(file), _Machine(outside)
+    for _ in range(MAX_ITEMS):
+        op, arg = _instruction(source)
+        try:
+            if op == "STOP":
+                root = machine.stack.pop()
+                return root, [x for rest in (machine.dropped, machine.stack, *machine.marks) for x in rest]
+            machine.follow(op, arg)
+        except (LookupError, TypeError) as error:
+            raise ValueError(f"it is damaged: {op} does not find what it works on") from error
+        if len(machine.marks) > 10 * MAX_NESTING:  # an object takes several marks, and code in the file takes more
+            raise ValueError(f"it is nested more than {MAX_NESTING} levels deep")
+        if machine.made > MAX_CONTAINERS:
+            raise ValueError(f"it has more than {MAX_CONTAINERS:,} containers")
+    raise ValueError(f"it has more than {MAX_ITEMS:,} instructions")

@@ -6,7 +6,7 @@
 __all__ = ['SHARDS_FOLDER', 'spans_hosts', 'check_destination', 'Shards', 'save_shards', 'parse_shards', 'check_shards',
            'load_shards']
 
-# %% ../../nbs/internals/storage/4_shards.ipynb #5489d6f0
+# %% ../../nbs/internals/storage/4_shards.ipynb #6f432d83
 import re
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
@@ -18,7 +18,7 @@ import xxhash
 
 from .._core.checks import named_leaves, printable, require
 from .._files.atomic import sync
-from .._files.paths import Damaged, Location, Url
+from .._files.paths import Damaged, Location, Url, all_below, is_file
 from .._files.processes import everywhere, on_first, process_and_count
 from .arrays import box_of, byte_count, name_of_dtype, named_dtype
 from .container import compact_json, parse_object
@@ -79,7 +79,7 @@ def _hash_file(path: Path) -> str:
             state.update(block)
     return state.hexdigest()
 
-# %% ../../nbs/internals/storage/4_shards.ipynb #6bfa1d86
+# %% ../../nbs/internals/storage/4_shards.ipynb #43a23a21
 def save_shards(folder: Path, arrays: Mapping[str, jax.Array]) -> str:
     "Have Orbax write `arrays` to the new `folder`, and return the text that describes it. Called by every process."
     ocp = require("orbax.checkpoint", "multihost")
@@ -89,10 +89,10 @@ def save_shards(folder: Path, arrays: Mapping[str, jax.Array]) -> str:
         checkpointer.save(folder.absolute(), {str(i): x for i, x in enumerate(given)})
 
     def listing() -> list[str]:
-        paths = sorted(folder.rglob("*"))
+        paths = list(all_below(folder))
         for path in [*paths, folder, folder.parent]:
             sync(path)
-        return [path.relative_to(folder).as_posix() for path in paths if path.is_file()]
+        return [path.relative_to(folder).as_posix() for path in paths if is_file(path)]
 
     names, (index, count) = on_first(listing), process_and_count()
     shares = everywhere(lambda: {name: _hash_file(folder / name) for name in names[index::count]})
@@ -105,7 +105,7 @@ def save_shards(folder: Path, arrays: Mapping[str, jax.Array]) -> str:
         | ({"as_bytes": as_bytes} if as_bytes else {})
     )
 
-# %% ../../nbs/internals/storage/4_shards.ipynb #22c79e99
+# %% ../../nbs/internals/storage/4_shards.ipynb #948b7661
 def parse_shards(text: str, parent: Path) -> Shards:
     "What `save_shards` returned, for a file in the folder `parent`. It can name nothing outside that folder."
     match {"as_bytes": []} | parse_object(text):
@@ -125,7 +125,7 @@ def parse_shards(text: str, parent: Path) -> Shards:
 def check_shards(shards: Shards, index: int = 0, count: int = 1) -> None:
     "Compare one of `count` shares of the files with their checksums."
     for name in sorted(shards.files)[index::count]:
-        if not (path := shards.folder / name).is_file():
+        if not is_file(path := shards.folder / name):
             raise Damaged(path, "it is missing")
         if _hash_file(path) != shards.files[name]:
             raise Damaged(path, "it does not match its checksum")
