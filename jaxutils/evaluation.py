@@ -102,7 +102,7 @@ def _fresh_jit(fn: Callable[..., Any], mesh: Mesh | None) -> Callable[..., Any]:
 
     return fn if jax.config.values["jax_disable_jit"] else call
 
-# %% ../nbs/03d_evaluation.ipynb #fec585d2
+# %% ../nbs/03d_evaluation.ipynb #63d4ff20
 def _on_devices(argument: str, tree: Any, mesh: Mesh | None) -> Any:
     leaves, structure = numeric_leaves(argument, tree, as_float=True, keys=True)
     return place_on_mesh(
@@ -125,7 +125,9 @@ def _for_no_rows(fn: Callable[[Any], Any], filler: Any) -> Any:
     if filler is None:
         raise ValueError("data must have at least one row, got none. An iterator can be read only once.")
     rows, mask = one_mask(filler)
-    row = jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape[mask.ndim :]), as_numpy(x[:1]).dtype), rows)
+    row = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((1, *x.shape[mask.ndim :]), jax.typeof(as_numpy(x[:1])).dtype), rows
+    )
     return jax.tree.map(lambda x: np.zeros(x.shape and (0, *x.shape[1:]), x.dtype), jax.eval_shape(fn, row))
 
 # %% ../nbs/03d_evaluation.ipynb #226d1c5e

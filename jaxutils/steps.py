@@ -47,7 +47,7 @@ class TrainState(NamedTuple):
     key: jax.Array  # The run's PRNG key; a step's own is `fold_in(key, step)`
     model_state: Any = None  # What the loss needs but the optimiser leaves alone: batch statistics, frozen weights
 
-# %% ../nbs/03c_steps.ipynb #2f485c63
+# %% ../nbs/03c_steps.ipynb #4fc4d642
 def _is_narrow(x: Any) -> bool:
     return is_float(x) and jnp.finfo(jnp.result_type(x)).bits < 32
 
@@ -65,7 +65,7 @@ def _first_opt_state(optimizer: optax.GradientTransformation, params: Any) -> An
     if not rounded:
         return opt_state
     exact = jax.jit(lambda p: {i: jax.tree.leaves(optimizer.init(_widened(p)))[i] for i in rounded})(params)
-    return structure.unflatten([exact.get(i, x) for i, (_, x) in enumerate(named)])
+    return jax.tree.unflatten(structure, [exact.get(i, x) for i, (_, x) in enumerate(named)])
 
 # %% ../nbs/03c_steps.ipynb #65c9654c
 def init_state(
@@ -98,7 +98,7 @@ def init_state(
     opt_state = _first_opt_state(optimizer, params)
     return strongly_typed(TrainState(jnp.zeros((), jnp.int32), params, opt_state, key, model_state))
 
-# %% ../nbs/03c_steps.ipynb #501ac3af
+# %% ../nbs/03c_steps.ipynb #eaeeb850
 def _gradient_at(grad_fn: Callable[..., Any], state: TrainState, batch: Any, key: Any) -> tuple[Any, Any, Any, bool]:
     "A step's gradient, its metrics, the model state that came with it, and whether the gradient is private."
 
@@ -110,7 +110,8 @@ def _gradient_at(grad_fn: Callable[..., Any], state: TrainState, batch: Any, key
         return found.grads, found.metrics, found.model_state
 
     args = state.params, batch, key, *(() if state.model_state is None else (state.model_state,))
-    return *gradient(*args), bool(private_gradients(gradient, *args))
+    grads, metrics, model_state = gradient(*args)
+    return grads, metrics, model_state, bool(private_gradients(gradient, *args))
 
 
 def _leafwise(fn: Callable[[Any, Any], Any], new: Any, old: Any) -> Any:

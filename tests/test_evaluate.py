@@ -148,7 +148,7 @@ def test_the_function_sees_no_filler(kind):
 
 
 def test_a_draw_is_a_padded_batch():
-    draw = ju.poisson_batches(np.arange(50.0), ju.plan_privacy(50, 10, 1, noise_mult=1.0, delta=1e-5, seed=0))(0)
+    draw = ju.poisson_batches(np.arange(50.0), ju.plan_privacy(50, 25, 1, noise_mult=1.0, delta=1e-5))(0)
     rows, mask = draw
     for data in (draw, iter([draw])):
         assert ju.predict(lambda p, x, key: x, None, data).tolist() == rows[np.asarray(mask)].tolist()

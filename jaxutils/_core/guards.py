@@ -19,7 +19,7 @@ from .jaxprs import Eqn, trace_call
 from .leaves import is_too_wide
 from .rows import Loss
 
-# %% ../../nbs/internals/core/7a_guards.ipynb #270abc8b
+# %% ../../nbs/internals/core/7a_guards.ipynb #3cefd37d
 ONLY_EAGER = jax.errors.JAXTypeError, jax.errors.JAXIndexError  # from code that reads values, and cannot be traced
 
 
@@ -28,7 +28,7 @@ def _flow_of(fn: Callable[..., Any], args: tuple[Any, ...], suspects: list[int],
     leaves, structure = jax.tree.flatten(args)
 
     def call(traced: dict[int, Any]) -> list[Any]:
-        result = fn(*structure.unflatten([traced.get(i, x) for i, x in enumerate(leaves)]))
+        result = fn(*jax.tree.unflatten(structure, [traced.get(i, x) for i, x in enumerate(leaves)]))
         return [x if isinstance(x, jax.Array) else 0 for x in jax.tree.leaves(result)]
 
     examples = {i: 0 if type(leaves[i]) is int else leaves[i] for i in suspects}  # JAX refuses a wide Python integer

@@ -143,7 +143,7 @@ def _scaled_backward(jaxpr: Jaxpr, residuals: list[Any], one: jax.Array, like: l
     grads, scale = search(residuals, one, like)
     return [(widen(g) / scale).astype(g.dtype) for g in grads]
 
-# %% ../../nbs/internals/core/8_precision.ipynb #17718cc3
+# %% ../../nbs/internals/core/8_precision.ipynb #631bc5ca
 def wide_grad(fn: Callable[[Any], tuple[Any, Any]], params: Any, scaled: bool = False) -> tuple[Any, Any]:
     "`jax.grad(fn, has_aux=True)(params)`, with its sums in at least float32 and, if asked, float16 `scaled`."
     value, backward, aux = jax.vjp(fn, params, has_aux=True)
@@ -153,9 +153,9 @@ def wide_grad(fn: Callable[[Any], tuple[Any, Any]], params: Any, scaled: bool = 
     except ONLY_EAGER:
         return backward(one)[0], aux
     if scaled and _uses_float16(jaxpr):
-        return structure.unflatten(_scaled_backward(_with_wide_sums(jaxpr), residuals, one, leaves)), aux
+        return jax.tree.unflatten(structure, _scaled_backward(_with_wide_sums(jaxpr), residuals, one, leaves)), aux
     grads = jax.core.eval_jaxpr(_with_wide_sums(jaxpr), residuals, one)
-    return structure.unflatten(map(jnp.asarray, grads)), aux  # a constant comes as NumPy
+    return jax.tree.unflatten(structure, map(jnp.asarray, grads)), aux  # a constant comes as NumPy
 
 # %% ../../nbs/internals/core/8_precision.ipynb #44595782
 def cast_loss(loss_fn: Callable[..., Any], compute_dtype: DTypeLike | None) -> Callable[..., Any]:
