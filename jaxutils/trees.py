@@ -185,7 +185,7 @@ def _cut(vector: jax.Array, ends: tuple[int, ...], shapes: tuple, dtypes: tuple)
 
 _cut_at_once = jax.jit(_cut, static_argnums=(1, 2, 3))
 
-# %% ../nbs/00a_trees.ipynb #2bd0201c
+# %% ../nbs/00a_trees.ipynb #58cea72a
 def model_unflatten(
     flat_vec: ArrayLike,  # A vector with one entry for each value of the template
     params_template: Any,  # A tree of arrays or `jax.ShapeDtypeStruct`s; its values are not read
@@ -216,7 +216,7 @@ def model_unflatten(
                 label = label_at("params_template", structure, i)
                 raise ValueError(f"flat_vec holds {lost} for {label}, which its dtype {dtype} cannot hold")
     cut = _cut_at_once if len(shapes) <= FEW_LEAVES else _cut  # compiled together, each slice is a kernel of its own
-    return structure.unflatten(cut(vector, ends, tuple(shapes), tuple(map(leaf_dtype, likes))))
+    return jax.tree.unflatten(structure, cut(vector, ends, tuple(shapes), tuple(map(leaf_dtype, likes))))
 
 # %% ../nbs/00a_trees.ipynb #5ed696fd
 def _recast(tree: Any, old: Any, new: Any) -> Any:

@@ -103,11 +103,11 @@ def difference_report(heading: str, problems: Sequence[tuple[str, str]], most: i
     lines += [f"and {len(problems) - len(lines)} more"] if len(lines) < len(problems) else []
     return "\n  ".join(map(printable, [f"{heading}:", *lines]))
 
-# %% ../../nbs/internals/core/2_leaves.ipynb #96ec1473
+# %% ../../nbs/internals/core/2_leaves.ipynb #aa6dc161
 def check_like(tree: Any, argument: str, like: Any, like_argument: str, broadcast: bool = False) -> None:
     "Refuse a `tree` whose structure or shapes are not those of `like`. With `broadcast`, a leaf may stretch to fit."
     (leaves, structure), (wanted, expected) = jax.tree.flatten(tree), jax.tree.flatten(like)
-    if structure != expected:
+    if structure != expected:  # type: ignore[operator]
         ours, theirs = set(_leaf_names(expected)), set(_leaf_names(structure))
         odd = [(name, f"only {like_argument if name in ours else argument} has it") for name in sorted(ours ^ theirs)]
         odd = odd or [("", f"expected {expected}, got {structure}")]  # the same leaves, in other containers
