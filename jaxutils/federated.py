@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['dirichlet_partition', 'federated_grad', 'Client', 'federated_round']
 
-# %% ../nbs/04a_federated.ipynb #7e531325
+# %% ../nbs/04a_federated.ipynb #782507d0
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -28,6 +28,7 @@ from jaxutils._core.checks import (
     warn,
     widen,
 )
+from ._core.guards import WrapCheck
 from ._core.leaves import scale_to_norm
 from ._core.meshes import on_auto_axes
 from jaxutils._core.rows import (
@@ -39,7 +40,6 @@ from jaxutils._core.rows import (
     check_params,
     checked_loss,
     one_mask,
-    warn_if_wrapping,
     weighted_means,
 )
 from ._privacy.check import check_step, is_jitted, run_private
@@ -220,7 +220,7 @@ def _without_new_state(loss_fn: Callable[..., Any]) -> Callable[..., Any]:
         "bias its statistics. Use group or layer normalisation, or federated_round, which averages the state",
     )
 
-# %% ../nbs/04a_federated.ipynb #5f4af149
+# %% ../nbs/04a_federated.ipynb #122d37b1
 def federated_grad(
     loss_fn: Callable[..., Any],  # As for `mean_grad`; it may read a `model_state` but not return one
     optimizer: optax.GradientTransformation,  # The clients' optimiser, which each starts afresh in every round
@@ -259,11 +259,11 @@ def federated_grad(
     if plan is not None:
         return private_gradient(functools.partial(_clipped_updates, run, clip), budget_of(plan), clip)
     compiled = jax.jit(on_auto_axes(functools.partial(_mean_update, run)))
+    check_wrapping = WrapCheck(compiled)
 
     def grad_fn(params: Any, batch: Grouped, key: Any, model_state: Any = None) -> Gradient:
         check_params(params)
-        warn_if_wrapping("batch", batch)
-        warn_if_wrapping("model_state", model_state)
+        check_wrapping(params, batch=batch, key=key, model_state=model_state)
         grads, metrics = compiled(params, batch, key, model_state)
         return Gradient(grads, metrics, model_state)
 
@@ -287,20 +287,20 @@ class Client(NamedTuple):
     weight: float = 1.0  # Its share of the average, on any scale; usually its number of examples
     step: int = 0  # The steps that it has taken, in all rounds
 
-# %% ../nbs/04a_federated.ipynb #a6eb56a4
+# %% ../nbs/04a_federated.ipynb #7a9b6dec
 def _train_locally(state: TrainState, client: Client, steps: int) -> tuple[Any, Client]:
     "What `client` sends back after `steps` steps from the server's `state`, and the client as it then is."
     first = int(client.step)
     local = state._replace(step=jnp.asarray(first, jnp.result_type(state.step)), key=client.key)
+    jitted = client.step_fn if is_jitted(client.step_fn) else jax.jit(client.step_fn)
+    check_wrapping = WrapCheck(jitted)
     for step in range(first, first + steps):
-        warn_if_wrapping("batch", batch := client.batches(step))
-        if not draws_in(batch):
-            local, _ = client.step_fn(local, batch)
-            continue
-        jitted = client.step_fn if is_jitted(client.step_fn) else jax.jit(client.step_fn)
+        check_wrapping(local, batch=(batch := client.batches(step)))
         if private := check_step(jitted, local, batch):
             private[0].require(first + steps - step, "A client's turn")
-        local, _ = run_private(jitted, local, batch, *private) if private else jitted(local, batch)
+            local, _ = run_private(jitted, local, batch, *private)
+        else:
+            local, _ = (jitted if draws_in(batch) else client.step_fn)(local, batch)
     return _shared(local), client._replace(step=first + steps, key=local.key)
 
 

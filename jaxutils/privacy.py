@@ -6,7 +6,7 @@
 __all__ = ['compute_epsilon', 'PrivacyPlan', 'plan_privacy', 'poisson_batches', 'private_grad', 'privacy_report',
            'privatize_grad_hk', 'PrivacyReport']
 
-# %% ../nbs/02c_privacy.ipynb #76b8e30b
+# %% ../nbs/02c_privacy.ipynb #f2fd9669
 import math
 import os
 from collections.abc import Callable
@@ -20,6 +20,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from ._clipping.clipped_sum import clip_and_sum
 from ._core.checks import cast_like, check_function, check_int, check_number, typed_key, warn, widen
+from ._core.guards import refusing_frozen_keys
 from ._core.leaves import numeric_leaves, scale_to_norm
 from ._core.meshes import on_auto_axes
 from ._core.precision import cast_loss
@@ -209,7 +210,7 @@ def poisson_batches(
         raise ValueError(f"data must have the plan's num_examples={plan.num_examples} {units.name}s, got {len(units)}")
     return Sampler(budget, units)
 
-# %% ../nbs/02c_privacy.ipynb #83c0de3a
+# %% ../nbs/02c_privacy.ipynb #06f772da
 def private_grad(
     loss_fn: Callable[..., Any],  # As for `mean_grad`; it may read a `model_state` but not return one
     plan: PrivacyPlan,  # The plan whose `poisson_batches` it will get
@@ -240,7 +241,10 @@ def private_grad(
             f"compute_dtype={jnp.dtype(compute_dtype)} overflows easily, and a private gradient drops such rows "
             "unseen, so the budget could go on noise alone. Use bfloat16"
         )
-    microbatches, loss_fn = check_int("microbatches", microbatches), cast_loss(stateless(loss_fn), compute_dtype)
+    microbatches, loss_fn = (
+        check_int("microbatches", microbatches),
+        cast_loss(refusing_frozen_keys(stateless(loss_fn)), compute_dtype),
+    )
 
     def clipped_sum(*args: Any) -> tuple[Any, dict[str, jax.Array]]:
         found = clip_and_sum(loss_fn, clip, microbatches, *args, normalize=normalize)

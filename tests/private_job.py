@@ -1,4 +1,4 @@
-"""A private run that goes on until it is killed: `private_job.py FOLDER WITNESS STEPS [PORT INDEX]`."""
+"""A private run to be killed: `private_job.py FOLDER WITNESS STEPS [PORT INDEX]`."""
 
 import os
 import sys
@@ -19,7 +19,7 @@ if host:
         address, 2, int(host[1]), coordinator_bind_address=address, cluster_detection_method="deactivate"
     )
 outside = os.open(witness, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
-plan, optimizer = ju.plan_privacy(100, 1, 100_000, noise_mult=5.0, delta=1e-5), optax.sgd(0.1)
+plan, optimizer = ju.plan_privacy(100, 1, int(steps), noise_mult=5.0, delta=1e-5), optax.sgd(0.1)
 samples = ju.poisson_batches(np.ones((100, 2), np.float32), plan)
 
 

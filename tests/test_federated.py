@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-import warnings
 
 import chex
 import jax
@@ -119,21 +118,16 @@ def test_memory_does_not_grow_with_the_clients():
 def test_a_client_that_is_not_finite_is_left_out(bad, place):
     clients = [constant(jnp.full(2, 1.0), 1), constant(jnp.full(2, 5.0), 3)]
     clients.insert(place, constant(jnp.array([0, bad]), 100))
-    with pytest.warns(RuntimeWarning, match=f"Client {place} is left out of round 1.*'params'") as caught:
+    with pytest.warns(UserWarning, match=f"Client {place} is left out of round 1.*'params'") as caught:
         state, clients = ju.federated_round(ju.init_state(jnp.zeros(2), SGD), clients, 2)
     assert [(issubclass(w.category, UserWarning), w.filename) for w in caught] == [(True, __file__)]
     assert state.params.tolist() == [4, 4] and [client.step for client in clients] == [2, 2, 2]
 
 
-def test_when_all_fail_the_model_stays_and_the_clients_move_on():
-    def failing(state, batch):
-        return state._replace(params=state.params * jnp.nan, key=jax.random.fold_in(state.key, 1)), {}
-
-    client = ju.Client(failing, lambda step: None, jax.random.PRNGKey(0))
-    with pytest.warns(RuntimeWarning, match="not finite"):
-        state, clients = ju.federated_round(ju.init_state(jnp.ones(2), SGD), [client, constant(jnp.zeros(2), 0)], 1)
-    assert state.params.tolist() == [1, 1] and clients[0].step == 1
-    chex.assert_trees_all_equal(clients[0].key, jax.random.fold_in(client.key, 1))
+def test_a_round_with_no_client_left_is_an_error():
+    clients = [constant(jnp.full(2, jnp.nan)), constant(jnp.zeros(2), 0)]
+    with pytest.raises(ValueError, match="No client is left.*Client 0"):
+        ju.federated_round(ju.init_state(jnp.ones(2), SGD), clients, 1)
 
 
 def test_half_precision_is_averaged_in_float32():
@@ -193,54 +187,23 @@ def test_a_silo_cannot_borrow_the_step_of_another_plan(wrapped):
     step_fn = ju.make_step(ju.private_grad(lambda w, x, key: w * x, large, 1.0), SGD)
     own = (lambda state, batch: step_fn(state, batch)) if wrapped else step_fn
     client = ju.Client(own, ju.poisson_batches(np.ones(40, np.float32), small), jax.random.key(0))
-    with pytest.raises(ValueError, match=r"=40 .*=4000 "):
+    with pytest.raises(ValueError, match=r"=40,.*=4000,"):
         ju.federated_round(ju.init_state(0.0, SGD), [client], 1)
 
 
-@pytest.mark.parametrize("wrapped", [False, True])
-@pytest.mark.parametrize(
-    ("samplers", "steps", "keys", "shared"),
-    [("00", "01", "01", "samples"), ("01", "00", "00", "noise"), ("01", "00", "01", None), ("01", "01", "00", None)],
-)
-def test_silos_of_one_size_are_warned_of_the_randomness_that_they_share(samplers, steps, keys, shared, wrapped):
-    def step_for(plan):
-        step_fn = ju.make_step(ju.private_grad(lambda w, x, key: w * x, plan, 1.0), SGD)
-        return (lambda state, batch: step_fn(state, batch)) if wrapped else step_fn
+def test_forgetful_silos_share_no_noise_and_none_trains_in_a_round_that_another_cannot():
+    def silo(steps):  # Its loss has no gradient, so each update is pure noise. Even the silos' keys are the same.
+        plan = ju.plan_privacy(40, 40, steps, noise_mult=9.0, delta=1e-3)
+        step_fn = ju.make_step(ju.private_grad(lambda w, x, key: 0 * x * w.sum(), plan, 1.0), SGD)
+        return ju.Client(lambda *args: step_fn(*args), ju.poisson_batches(np.ones(40, np.float32), plan), key)
 
-    plans = {name: ju.plan_privacy(40, 4, 2, noise_mult=1.0, delta=1e-3) for name in "01"}
-    step_fns = {name: step_for(plans[name]) for name in steps}
-    clients = [
-        ju.Client(step_fns[step], ju.poisson_batches(np.ones(40, np.float32), plans[sampler]), jax.random.key(int(key)))
-        for sampler, step, key in zip(samplers, steps, keys, strict=True)
-    ]
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        ju.federated_round(ju.init_state(0.0, SGD), clients, 2)
-    expected = [f"Clients 0 and 1 draw the same {shared}"] if shared else []
-    assert [str(w.message).partition(" from")[0] for w in caught if w.category is UserWarning] == expected
-    assert all(w.filename == __file__ for w in caught if w.category is UserWarning)
-
-
-def test_no_two_rounds_draw_the_same_noise_and_the_plan_ends_them():
-    optimizer, draws = optax.sgd(1.0), []
-
-    def silo():  # Its loss has no gradient, so each update is pure noise. Even the silos' keys are the same.
-        plan = ju.plan_privacy(40, 4, 4 * 2, noise_mult=1.0, delta=1e-3)
-        step_fn = ju.make_step(ju.private_grad(lambda w, x, key: 0 * x * w.sum(), plan, 1.0), optimizer)
-
-        def watched(state, batch):
-            after, metrics = step_fn(state, batch)
-            draws.append(after.params - state.params)
-            return after, metrics
-
-        return ju.Client(watched, ju.poisson_batches(np.ones(40, np.float32), plan), jax.random.key(0))
-
-    state, clients = ju.init_state(jnp.zeros(5000), optimizer), [silo(), silo()]
-    for _ in range(4):
-        state, clients = ju.federated_round(state, clients, 2)
-    assert len(draws) == 16
-    assert max(abs(np.corrcoef(a, b)[0, 1]) for a, b in itertools.combinations(draws, 2)) < 0.1
-    with pytest.raises(ValueError, match="8"):
-        ju.federated_round(state, clients, 2)
+    state, key = ju.init_state(jnp.zeros(5000), SGD), jax.random.key(0)
+    rich, poor = silo(6), silo(4)
+    updates = [ju.federated_round(state, [client], 2)[0].params for client in (rich, poor) * 2]
+    with pytest.raises(ValueError, match=r"clients\[1\].*0 left"):
+        ju.federated_round(state, [rich, poor], 2)
+    updates.append(ju.federated_round(state, [rich], 2)[0].params)
+    assert max(abs(np.corrcoef(a, b)[0, 1]) for a, b in itertools.combinations(updates, 2)) < 0.1
 
 
 @pytest.mark.parametrize(

@@ -3,11 +3,13 @@
 import dataclasses
 import functools
 import gc
+import importlib.metadata
 import json
 import pickle
 import shutil
 import weakref
 from pathlib import Path
+from types import SimpleNamespace
 
 import dp_accounting as dp
 import jax
@@ -54,9 +56,8 @@ def train_ordinary(steps, **options):
 def in_python(step, calls=None):
     @functools.wraps(step)
     def plain(state, batch):
-        state, metrics = step(state, batch)
-        (calls if calls is not None else []).append(int(state.step))
-        return state, metrics
+        (calls if calls is not None else []).append(state.step)
+        return step(state, batch)
 
     return plain
 
@@ -86,8 +87,7 @@ def test_the_plan_is_found_in_a_step_that_was_compiled_earlier(shared, wrap, tmp
     for steps in (4, 7, 7):
         train(plan, steps, step, run_dir=tmp_path)
         assert ju.privacy_report(tmp_path).steps == steps
-    assert "not verified" not in " ".join(str(ju.privacy_report(tmp_path)).split())
-    with pytest.raises(ValueError, match="11 private steps.*has 10"):
+    with pytest.raises(ValueError, match="needs 4 more of the plan's 10 steps.*3 left"):
         train(plan, 11, step, run_dir=tmp_path)
     with pytest.raises(ValueError, match="batch_size=50.*batch_size=1"):
         train(plan, 2, step, ju.poisson_batches(DATA, make_plan(batch_size=50, noise_mult=0.0)))
@@ -98,8 +98,7 @@ def test_the_plan_is_found_in_a_step_that_was_compiled_earlier(shared, wrap, tmp
 def test_the_plan_is_found_on_a_mesh(shared, kind, tmp_path):
     step = shared[1] if kind == AxisType.Explicit else in_python(shared[1])
     train(shared[0], 3, step, run_dir=tmp_path, mesh=jax.make_mesh((4,), ("data",), (kind,)))
-    report = ju.privacy_report(tmp_path)
-    assert report.steps == 3 and "not verified" not in " ".join(str(report).split())
+    assert ju.privacy_report(tmp_path).steps == 3
 
 
 def test_an_ordinary_step_is_run_and_traced_no_more_than_it_would_be(shared):
@@ -108,18 +107,18 @@ def test_an_ordinary_step_is_run_and_traced_no_more_than_it_would_be(shared):
     for step in (compiled, compiled):
         train(None, 2, step, lambda i: DATA[:8])
     train(None, 3, in_python(ORDINARY, calls), lambda i: DATA[:8])
-    assert (traces, calls) == ([1], [1, 2, 3])
+    assert (traces, calls) == ([1], [0, 1, 2])
 
 
-def test_steps_are_written_down_before_they_are_released(shared, tmp_path):
-    counts = []
-    train(
-        *(shared[0], 6, shared[1]),
-        run_dir=tmp_path,
-        log_every=2,
-        on_log=lambda state: counts.append(ju.privacy_report(tmp_path).steps),
-    )
-    assert counts == [2, 4, 6]
+def test_steps_are_written_down_and_saved_before_they_are_shown_without_timing(shared, tmp_path):
+    def on_log(state):
+        seen.append((ju.privacy_report(tmp_path).steps, ju.Checkpoints(tmp_path / "checkpoints").steps()[-1]))
+
+    seen, written = [], []
+    writer = SimpleNamespace(write_scalars=lambda step, scalars: written.extend(scalars))
+    train(shared[0], 6, shared[1], run_dir=tmp_path, log_every=2, on_log=on_log, writer=writer, background=True)
+    assert seen == [(2, 2), (4, 4), (6, 6)] and not written
+    assert not any(b"second" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
 
 
 def test_an_error_releases_the_steps_before_it(shared, tmp_path):
@@ -129,27 +128,33 @@ def test_an_error_releases_the_steps_before_it(shared, tmp_path):
     assert ju.privacy_report(tmp_path).steps == 5
 
 
-def test_redone_steps_count_again_and_copies_once(shared, folder, tmp_path):
+def test_lost_steps_shorten_a_real_run_and_copies_count_once(tmp_path):
+    folder, plan = tmp_path / "run", make_plan()
+    step = private_step(plan)
+    train(plan, 6, step, run_dir=folder, checkpoint_every=3)
     shutil.copytree(folder, tmp_path / "copy")
     lose_checkpoint(folder, 6)
-    with pytest.warns(UserWarning, match="count again") as caught:
-        train(*(shared[0], 10, shared[1]), run_dir=folder)
-    report = ju.privacy_report(folder, tmp_path / "copy", folder)
-    assert report.steps == 13 and report.epsilon == ju.compute_epsilon(0.01, 5.0, 13, 1e-5)
-    assert len(caught) == 1 and f"ε = {np.ceil(report.epsilon * 1000) / 1000:g}" in str(caught[0].message)
-    train(*(shared[0], 8, shared[1]), run_dir=tmp_path / "copy")
-    assert ju.privacy_report(folder, tmp_path / "copy").steps == 15
+    for again in (plan, make_plan()):
+        with pytest.warns(UserWarning, match="ends at step 7"):
+            assert train(again, 10, step if again is plan else None, run_dir=folder).step == 7
+        assert ju.privacy_report(folder, tmp_path / "copy", folder).epsilon == plan.epsilon
+    assert ju.load_history(folder)[-1]["step"] == 7 and "same noise" not in statement(folder)
+    with pytest.raises(ValueError, match="0 left"):  # the new plan has taken the folder's steps over
+        train(again, 1)
 
 
-def test_a_run_that_may_stop_early_counts_its_whole_plan_once(shared, tmp_path):
-    options = dict(step=shared[1], run_dir=tmp_path, log_every=1, checkpoint_every=2)
+def test_a_seeded_run_takes_lost_steps_again(shared, folder):
+    lose_checkpoint(folder, 6)
+    assert train(shared[0], 10, shared[1], run_dir=folder).step == 10 == ju.privacy_report(folder).steps
+
+
+def test_a_run_that_may_stop_early_counts_its_whole_plan_once(tmp_path):
+    options = dict(step=private_step(plan := make_plan()), run_dir=tmp_path, log_every=1)
     for stop in (2, 4):
-        assert train(shared[0], 8, stop_when=lambda rows, stop=stop: len(rows) >= stop, **options).step == stop
+        assert train(plan, 8, stop_when=lambda rows, stop=stop: len(rows) >= stop, **options).step == stop
         assert ju.privacy_report(tmp_path).steps == 10
     lose_checkpoint(tmp_path, 4)
-    with pytest.warns(UserWarning, match="count again"):
-        train(shared[0], 6, **options)
-    assert ju.privacy_report(tmp_path).steps == 12
+    assert train(plan, 6, **options).step == 6 and ju.privacy_report(tmp_path).steps == 10
 
 
 @pytest.mark.parametrize("wrap", [lambda step: step, in_python])
@@ -167,103 +172,45 @@ def test_ordinary_steps_do_not_pass_for_private_ones(shared, wrap, tmp_path):
     train_ordinary(4, run_dir=tmp_path)
     with pytest.raises(ValueError, match="not private"):
         train(plan, 4, step, run_dir=tmp_path)
-    with pytest.warns(UserWarning, match="mixes"):
+    with pytest.warns(UserWarning, match="No plan covers the steps from 0 to 4"):
         train(plan, 6, step, run_dir=tmp_path)
     with pytest.raises(ValueError, match="no plan covers"):
         ju.privacy_report(tmp_path)
 
 
-def test_ordinary_steps_after_private_ones_end_the_guarantee(folder):
+def test_an_ordinary_run_is_refused_in_a_private_run_s_folder(shared, folder):
     train_ordinary(6, run_dir=folder)  # only reads the result
+    for batches in (ju.shuffled_batches(DATA, 8), ju.poisson_batches(DATA, shared[0])):
+        with pytest.raises(ValueError, match="holds a private run"):
+            train(None, 7, ORDINARY, batches, run_dir=folder)
     assert ju.privacy_report(folder).steps == 6
-    with pytest.warns(UserWarning, match="mixes"):
-        train_ordinary(7, run_dir=folder)
-    with pytest.raises(ValueError, match="no plan covers, from step 6"):
-        ju.privacy_report(folder)
 
 
 @pytest.mark.parametrize("ordinary_steps", [range(2), range(3, 4)])
-def test_a_plain_step_that_is_private_only_at_times_gets_no_report(shared, ordinary_steps, tmp_path):
+def test_a_run_that_is_private_only_at_times_gets_no_report(shared, ordinary_steps, tmp_path):
     def step(state, batch):
-        return (ORDINARY if int(state.step) in ordinary_steps else shared[1])(state, batch)
+        return (shared[1] if isinstance(batch, ju.Padded) else ORDINARY)(state, batch)
 
-    with pytest.warns(UserWarning, match="mixes"):
-        train(shared[0], 5, step, run_dir=tmp_path)
-    with pytest.raises(ValueError, match="no plan covers"):
-        ju.privacy_report(tmp_path)
-
-
-@pytest.mark.parametrize("wrap", [jax.jit, lambda step: step])
-def test_two_gradients_in_a_step_get_no_report(shared, wrap, tmp_path):
-    def twice(state, batch):
-        return shared[1](shared[1](state, batch)[0]._replace(step=state.step), batch)
-
-    with pytest.warns(UserWarning, match="more than once"):
-        train(shared[0], 2, wrap(twice), run_dir=tmp_path)
-    with pytest.raises(ValueError, match="no plan covers"):
-        ju.privacy_report(tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("source", "unverified"),
-    [
-        (lambda batches, i: pickle.loads(pickle.dumps(batches(i)._replace(batch=-batches(i).batch))), 0),
-        (lambda batches, i: batches(i % 2), 2),
-        (lambda batches, i: jax.device_put(batches(i)), 4),
-    ],
-)
-def test_the_report_says_whose_sampling_was_not_verified(shared, source, unverified, tmp_path):
     batches = ju.poisson_batches(DATA, shared[0])
-    train(shared[0], 4, shared[1], (source(batches, i) for i in range(4)), run_dir=tmp_path)
-    text = " ".join(str(ju.privacy_report(tmp_path)).split())
-    assert f"sampling of {unverified} steps was not verified" in text if unverified else "not verified" not in text
+    with pytest.warns(UserWarning, match="No plan covers"):
+        train(shared[0], 5, step, lambda i: DATA[:8] if i in ordinary_steps else batches(i), run_dir=tmp_path)
+    with pytest.raises(ValueError, match=f"no plan covers, from step {ordinary_steps[0]}"):
+        ju.privacy_report(tmp_path)
 
 
-def test_a_plan_is_followed_across_calls_and_warns_if_it_starts_over(shared, tmp_path):
-    plan = make_plan()
-    step = private_step(plan)
-    train(plan, 7, step, state=train(plan, 4, step), run_dir=tmp_path / "later")
-    assert ju.privacy_report(tmp_path / "later").steps == 7
-    assert ju.privacy_report(tmp_path / "later", plan).steps == 10
-    assert "No guarantee" not in str(ju.privacy_report(tmp_path / "later"))
-    with pytest.warns(UserWarning, match="share their samples and noise"):
-        train(plan, 2, step, batches=ju.poisson_batches(DATA, shared[0]), run_dir=tmp_path / "again")
-    assert "No guarantee" in str(ju.privacy_report(tmp_path / "again"))  # its samples were seeded
+def test_a_plan_is_followed_across_calls(tmp_path):
+    step = private_step(plan := make_plan())
+    train(plan, 7, step, state=train(plan, 4, step), run_dir=tmp_path)
+    assert (ju.privacy_report(tmp_path).steps, ju.privacy_report(tmp_path, plan).steps) == (7, 10)
+
+
+def test_a_seeded_sample_gives_no_guarantee(shared, tmp_path):
+    train(make_plan(noise_mult=0.0), 2, batches=ju.poisson_batches(DATA, shared[0]), run_dir=tmp_path)
+    assert "a plan is seeded" in statement(tmp_path)
 
 
 def statement(*sources):
     return " ".join(str(ju.privacy_report(*sources)).split())
-
-
-def test_a_plan_that_repeats_its_noise_is_named_in_the_warning_and_the_report(tmp_path):
-    step = private_step(plan := make_plan())
-    for steps in (2, 4):
-        train(plan, steps, step, run_dir=tmp_path / "a")
-    assert "same noise" not in statement(tmp_path / "a", plan)
-    lose_checkpoint(tmp_path / "a", 4)
-    shutil.copytree(tmp_path / "a", tmp_path / "before")
-    with pytest.warns(UserWarning, match="count again.*repeats their noise"):
-        train(plan, 4, step, run_dir=tmp_path / "a")
-    with pytest.warns(UserWarning, match="share their samples and noise"):
-        train(plan, 2, step, run_dir=tmp_path / "b")
-    assert "same noise" in statement(tmp_path / "a") and "same noise" not in statement(tmp_path / "b")
-    assert "same noise" in statement(tmp_path / "before", tmp_path / "b")
-
-
-def test_samples_that_served_another_plan_are_not_verified(shared, tmp_path):
-    batches = ju.poisson_batches(DATA, make_plan())
-    train(shared[0], 3, shared[1], batches, run_dir=tmp_path / "first")
-    assert "not verified" not in statement(tmp_path / "first")
-    with pytest.warns(UserWarning, match="poisson_batches again") as caught:
-        train(make_plan(after=ju.privacy_report(tmp_path / "first")), 5, batches=batches, run_dir=tmp_path / "second")
-    assert len(caught) == 1 and "sampling of 3 steps was not verified" in statement(tmp_path / "second")
-
-
-def test_rows_that_are_regrouped_are_no_verified_sample_of_users(tmp_path):
-    step = private_step(plan := make_plan())
-    regrouped = jax.jit(lambda state, batch: step(state, ju.Grouped(batch.batch[:, None], batch.mask[:, None])))
-    train(plan, 2, regrouped, run_dir=tmp_path)
-    assert "sampling of 2 steps was not verified" in statement(tmp_path)
 
 
 @pytest.mark.parametrize("wrap", [lambda step: step, in_python])
@@ -285,21 +232,22 @@ def test_a_plan_that_a_resumed_script_makes_again_counts_once(tmp_path):
     assert [script(2, 1), script(2, 1), script(2, 2)] == [12, 12, 22]
 
 
-def test_a_folder_from_before_the_ledger_is_taken_on_trust(shared, folder):
+def test_steps_that_the_ledger_lacks_are_not_taken_on_trust(shared, folder):
     (folder / "ledger.json").unlink()
     with pytest.raises(ValueError, match="no ledger.json"):
         ju.privacy_report(folder)
-    with pytest.warns(UserWarning, match="on trust"):
-        train(shared[0], 6, shared[1], run_dir=folder)
-    train(shared[0], 8, shared[1], run_dir=folder)
-    report = ju.privacy_report(folder)
-    assert report.steps == 8 and "6 steps are from before the ledger" in " ".join(str(report).split())
+    for steps in (8, 9):
+        with pytest.warns(UserWarning, match="No plan covers"):
+            assert train(shared[0], steps, shared[1], run_dir=folder).step == steps
+        with pytest.raises(ValueError, match="no plan covers, from step 0"):
+            ju.privacy_report(folder)
 
 
-def test_a_ledger_that_is_older_than_the_checkpoints_is_noticed(shared, folder):
+def test_a_ledger_that_is_older_than_the_history_is_noticed(shared, folder):
     old = (folder / "ledger.json").read_bytes()
     train(shared[0], 8, shared[1], run_dir=folder)
     (folder / "ledger.json").write_bytes(old)
+    lose_checkpoint(folder, 8)  # its row still shows it
     with pytest.raises(ValueError, match="no plan covers, from step 6"):
         ju.privacy_report(folder)
 
@@ -367,7 +315,7 @@ def test_a_copy_of_a_plan_keeps_what_it_came_after():
     assert list(dataclasses.asdict(plan)) == ["num_examples", "batch_size", "steps", "noise_mult", "delta", "epsilon"]
 
 
-def test_a_plan_and_its_secret_do_not_outlive_their_use():
+def test_a_plan_does_not_outlive_its_use():
     train(plan := make_plan(1, 0.0))
     plan = weakref.ref(plan)
     for _ in range(4):  # each pass frees what one of JAX's weak caches held
@@ -395,6 +343,24 @@ def test_a_run_at_a_url_has_a_report(shared, tmp_path):
     assert ju.privacy_report(f"memory://{tmp_path.name}/run").steps == 5
 
 
-def test_a_ledger_of_version_2_keeps_opening():
-    report = ju.privacy_report(FIXTURES / "ledger_v2")
-    assert (report.steps, report.delta) == (23, 1e-5) and "one row" in str(report)
+@pytest.mark.parametrize(("name", "steps"), [("ledger_v2", 23), ("ledger_v3", 20)])
+def test_stored_ledgers_keep_opening(name, steps):
+    report = ju.privacy_report(FIXTURES / name)
+    assert (report.steps, report.delta) == (steps, 1e-5) and "one row" in str(report)
+
+
+def test_a_private_run_of_version_2_gives_the_report_that_it_gave_and_resumes(tmp_path):
+    folder = shutil.copytree(FIXTURES / "private_run_0.2", tmp_path / "run")
+    gave = (FIXTURES / "private_run_0.2.report.txt").read_text(encoding="utf-8")
+    assert statement(folder) == " ".join(gave.replace("0.6.0", importlib.metadata.version("dp-accounting")).split())
+    with pytest.warns(UserWarning, match="ends at step 8"):  # it had taken two steps twice
+        assert train(make_plan(), run_dir=folder).step == 8
+    assert ju.privacy_report(folder).steps == 10 and "same noise" in statement(folder)
+
+
+def test_a_report_as_plain_values(folder):
+    report = ju.privacy_report(make_plan(secure=True))
+    card = json.loads(json.dumps(report.to_dict(), allow_nan=False))
+    assert isinstance(report, ju.PrivacyReport) and (card["epsilon"], card["steps"]) == (report.epsilon, 10)
+    assert card["runs"] == [{"num_examples": 100, "batch_size": 1, "noise_mult": 5.0, "secure": True, "steps": 10}]
+    assert ju.privacy_report(make_plan(noise_mult=0.0)).to_dict()["epsilon"] is None

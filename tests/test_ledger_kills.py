@@ -1,4 +1,4 @@
-"""A private run is killed at 25 random moments, and its report is compared with the steps that left the process."""
+"""A private run is killed at random moments, and its report is compared with its plan and the steps that it showed."""
 
 import os
 import random
@@ -13,7 +13,7 @@ import pytest
 
 import jaxutils as ju
 
-LOG_EVERY = 3
+LOG_EVERY, STEPS = 3, 1500
 
 
 def launch(folder, witness, steps, hosts, compiled, log):
@@ -33,14 +33,14 @@ def attempt(folder, number, hosts, how, rng):
     start = max(saved(), default=0)
     witness.touch()
     with open(log, "w") as file:
-        processes = launch(folder, witness, 100_000 if how else start + 40, hosts, number % 3 != 2, file)
+        processes = launch(folder, witness, STEPS, hosts, number % 3 != 2, file)
     try:
         if how:
             deadline = time.monotonic() + 600
             while not witness.stat().st_size:
                 assert time.monotonic() < deadline and all(p.poll() is None for p in processes), log.read_text()
                 time.sleep(0.005)
-            time.sleep(rng.uniform(0, 0.3))
+            time.sleep(rng.uniform(0, 0.15))
             (victim := rng.choice(processes)).send_signal(how)
         if how == signal.SIGKILL:
             victim.wait()
@@ -56,17 +56,18 @@ def attempt(folder, number, hosts, how, rng):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("hosts", "kills"), [(1, 17), (2, 8)])
-def test_the_ledger_never_counts_less_than_what_left(hosts, kills, tmp_path):
+@pytest.mark.parametrize(("hosts", "kills"), [(1, 30), (2, 6)])
+def test_the_report_stays_between_the_steps_shown_and_the_plan(hosts, kills, tmp_path):
     if hosts > 1 and not all(found[4][0].startswith("127.") or found[4][0] == "::1" for found in host_addresses()):
         pytest.skip("Gloo listens on the host name's address, which is not loopback here")
-    rng, folder, counted, redone = random.Random(hosts), tmp_path / "run", 0, False
+    rng, folder, counted = random.Random(hosts), tmp_path / "run", 0
     for number, how in enumerate([*([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM] * kills)[:kills], None]):
         left = attempt(folder, number, hosts, how, rng)
         added = ju.privacy_report(folder).steps - counted
         assert left <= added <= left + (LOG_EVERY if how == signal.SIGKILL else 0), (number, how)
-        counted, redone = counted + added, redone or "count again" in (tmp_path / f"log{number}").read_text()
-    assert redone and counted > ju.Checkpoints(folder / "checkpoints").steps()[-1]
+        counted += added
+    assert counted == STEPS and ju.privacy_report(folder).epsilon == ju.compute_epsilon(0.01, 5.0, STEPS, 1e-5)
+    assert ju.Checkpoints(folder / "checkpoints").steps()[-1] >= STEPS - LOG_EVERY * kills
 
 
 def host_addresses():

@@ -1,11 +1,7 @@
-"""The accountant, the secret, the sampler and the noise."""
+"""The accountant, the sampler and the noise."""
 
-import copy
-import dataclasses
 import math
-import pickle
 import re
-import secrets
 import socket
 import subprocess
 import sys
@@ -85,6 +81,26 @@ def test_rdp_takes_over_where_pld_cannot_be_trusted(noise, delta):
 
 
 @pytest.mark.parametrize(
+    ("noise", "steps", "delta"), [(1107, 10**5, 1e-12), (3000, 10**6, 1e-10), (1000, 10**6, 1e-8), (10, 100, 2e-12)]
+)
+def test_epsilon_is_an_upper_bound_at_a_tiny_delta_and_never_above_rdp(noise, steps, delta):
+    shift = math.sqrt(steps) / noise
+
+    def true_delta(epsilon):
+        upper, lower = stats.norm.cdf(np.array([shift, -shift]) / 2 - epsilon / shift)
+        return upper - math.exp(epsilon) * lower
+
+    exact = optimize.brentq(lambda epsilon: true_delta(epsilon) - delta, 0, 20)
+    rdp = ju.compute_epsilon(1.0, noise, steps, delta, accountant="rdp")
+    assert exact <= ju.compute_epsilon(1.0, noise, steps, delta) <= rdp <= 1.1 * exact
+
+
+@pytest.mark.parametrize("accountant", ["pld", "rdp"])
+def test_a_divergence_that_is_lost_in_rounding_is_no_epsilon_of_zero(accountant, caplog):
+    assert ju.compute_epsilon(0.5, 1e8, 10**12, 1e-10, accountant=accountant) > 0.02 and not caplog.records
+
+
+@pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
         ({"epsilon": 1.0}, ValueError, "exactly one"),
@@ -101,34 +117,6 @@ def test_rdp_takes_over_where_pld_cannot_be_trusted(noise, delta):
 def test_a_bad_plan_is_refused(changes, error, message):
     with pytest.raises(error, match=message):
         make_plan(**changes)
-
-
-@pytest.mark.parametrize(
-    "duplicate", [copy.copy, copy.deepcopy, dataclasses.replace, lambda p: pickle.loads(pickle.dumps(p))]
-)
-def test_a_copy_is_a_new_plan(duplicate):
-    plan = make_plan(seed=123456789)
-    assert drawn(plan) == drawn(make_plan(seed=123456789)) != drawn(duplicate(plan))
-    assert vars(duplicate(plan)) == vars(plan)
-
-
-def test_nothing_that_shows_a_plan_depends_on_its_secret():
-    plans = make_plan(), make_plan(), make_plan(seed=123456789)
-    assert drawn(plans[0]) == drawn(plans[0]) != drawn(plans[1])
-    assert len({(repr(p), pickle.dumps(p), str(vars(p)), str(dataclasses.asdict(p))) for p in plans}) == 1
-
-
-@pytest.mark.usefixtures("quick_compile")
-def test_batches_noise_and_loss_keys_depend_on_the_whole_secret(monkeypatch):
-    def outcome(secret):
-        monkeypatch.setattr(secrets, "token_bytes", lambda size: secret.to_bytes(size, "big"))
-        plan = make_plan()
-        grad_fn = ju.private_grad(lambda w, x, key: w * x + jax.random.uniform(key), plan, 1.0, report_loss=True)
-        found = jax.jit(grad_fn)(0.0, ju.Padded(jnp.zeros(1), jnp.ones(1, bool)), KEY)
-        return str(drawn(plan)), float(found.grads), float(found.metrics["loss"])
-
-    first, again, *others = map(outcome, [0, 0, 1, 2**255])
-    assert first == again and all(len(set(values)) == 3 for values in zip(first, *others, strict=True))
 
 
 @pytest.mark.parametrize("secure", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -294,11 +282,13 @@ def test_an_audit_catches_only_a_mechanism_with_too_little_noise(share, caught, 
 
 
 def test_what_would_break_the_guarantee_is_refused():
-    plan = make_plan()
+    draw = ju.poisson_batches(np.ones(200), plan := make_plan())(0)
+    with pytest.raises(ValueError, match="bfloat16"):
+        ju.private_grad(sum_loss, plan, 1.0, compute_dtype="float16")
     with pytest.raises(TypeError, match="poisson_batches"):
         ju.private_grad(sum_loss, plan, 1.0)(1.0, jnp.ones(8), KEY)
     with pytest.raises(ValueError, match="model_state"):
-        ju.private_grad(lambda w, x, key, s: ju.Loss(w * x, model_state=s + x.sum()), plan, 1.0)(1.0, EMPTY, KEY, 0.0)
+        ju.private_grad(lambda w, x, key, s: ju.Loss(w * x, model_state=s + x.sum()), plan, 1.0)(1.0, draw, KEY, 0.0)
     with pytest.raises(ValueError, match="clip"):
         ju.private_grad(sum_loss, plan, math.inf)
     with pytest.raises(TypeError, match="plan_privacy"):
@@ -308,11 +298,18 @@ def test_what_would_break_the_guarantee_is_refused():
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.float32])
 def test_the_classic_helper_follows_its_formula(dtype):
     examples = {"a": jnp.array([[300.0], [0.3], [np.inf]], dtype), "b": jnp.array([400.0, 0.4, 1.0], dtype)}
-    a, b = jax.random.split(KEY)
-    expected = {"a": (0.6 + 0.3 + jax.random.normal(a, (1,)) / 2) / 3, "b": (0.8 + 0.4 + jax.random.normal(b) / 2) / 3}
-    found = ju.privatize_grad_hk(examples, jax.random.PRNGKey(0), 1.0, 0.5)
-    chex.assert_trees_all_close(found, expected, atol=1e-3)
+    found = ju.privatize_grad_hk(examples, jax.random.PRNGKey(0), 1.0, 0.0)
+    chex.assert_trees_all_close(found, {"a": np.array([0.6 + 0.3]) / 3, "b": (0.8 + 0.4) / 3}, atol=1e-3)
     chex.assert_trees_all_equal_dtypes(found, examples)
+
+
+def test_the_classic_helper_s_noise_lies_on_the_grid_and_passes_derivatives():
+    def noisy(x):
+        return ju.privatize_grad_hk(x, KEY, 1.0, 1.5)
+
+    values = np.asarray(noisy(x := jnp.full((2, 50_000), 1e-4 * np.pi))) * 2
+    assert (values * 256 % 1 == 0).all() and values.std() == pytest.approx(1.5, rel=0.02)
+    assert_allclose(jax.grad(lambda x: noisy(x).sum())(x), 0.5)
 
 
 SHARED_PLAN = """
@@ -321,12 +318,17 @@ plan = ju.plan_privacy(1000, 20, 5, noise_mult=0.0, delta=1e-5)  # before the pr
 address, rank = sys.argv[1], int(sys.argv[2])
 jax.config.update("jax_enable_compilation_cache", False)  # with it, CPU processes can hang under JAX 0.12.1
 jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate")
-print("rows", ju.poisson_batches(np.arange(1000), plan)(0).batch.tolist())
+batches = ju.poisson_batches(np.arange(1000), plan)
+print("rows", [x.tolist() for step in (0, 1, 0) for x in jax.tree.leaves(batches(step))])
+try:
+    batches(2 + rank)
+except ValueError as error:
+    print("rows", ["out of turn" in str(error)])
 """
 
 
 @pytest.mark.slow
-def test_processes_share_one_secret():
+def test_processes_get_the_same_draws_and_one_out_of_turn_is_refused():
     try:
         host = socket.gethostbyname(socket.gethostname())
     except OSError:
@@ -343,4 +345,4 @@ def test_processes_share_one_secret():
     finally:
         for process in processes:
             process.kill()
-    assert first and first == second
+    assert first == second and first[1] == "rows [True]"

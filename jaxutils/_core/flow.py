@@ -50,8 +50,8 @@ def _is_side_door(eqn: Eqn) -> bool:
     inside = eqn.primitive.name == "get" or "axes" in eqn.params or "axis_name" in eqn.params
     return "callback" in eqn.primitive.name or (bool(eqn.effects) and not inside)
 
-# %% ../../nbs/internals/core/7_flow.ipynb #0ef8dafd
-PASS_THROUGH = frozenset({"device_put", "optimization_barrier"})  # each result is the operand in its place
+# %% ../../nbs/internals/core/7_flow.ipynb #59c62a76
+PASS_THROUGH = frozenset({"device_put", "optimization_barrier", "privacy_gate"})  # each result is its operand
 _CALLS = CALL_PRIMITIVES | {"custom_jvp_call", "custom_vjp_call", "shard_map", "composite", "xla_metadata_call"}
 
 
@@ -113,7 +113,8 @@ class _Walk:
 
 def follow(jaxpr: Jaxpr, marks: Sequence[Marks], rule: Rule | None = None) -> Flow:
     "Where the `marks` of the inputs end up. `rule(eqn, operands)` may give the marks of an equation's results itself."
-    return _Walk(rule).jaxpr(jaxpr, marks)
+    closed_over = [Marks()] * (len(jaxpr.invars) - len(marks))  # traced values of a closure come before the arguments
+    return _Walk(rule).jaxpr(jaxpr, [*closed_over, *marks])
 
 # %% ../../nbs/internals/core/7_flow.ipynb #5f010cf0
 _VARIES: Marks = frozenset({"varies"})

@@ -80,7 +80,7 @@ def private_gradients(jitted: Any, *args: Any) -> int:
     "How many private gradients `jitted(*args)` takes of its draws; a repeated one counts at least twice."
     return _counter(_gradients)(jitted.trace(*args).lojax.jaxpr.jaxpr) if draws_in(args) else 0
 
-# %% ../../nbs/internals/privacy/5_check.ipynb #cf050987
+# %% ../../nbs/internals/privacy/5_check.ipynb #e2668bd8
 _INSIDE, _REPORTED = frozenset({"inside"}), frozenset({"reported"})
 
 
@@ -111,7 +111,7 @@ def _verdict(traced: Any, batch: Any) -> tuple[Budget, int] | None:
     inputs, numbers = list[Marks](), iter(range(len(jaxpr.invars)))
     for part in jax.tree.leaves(batch, is_leaf=is_draw):
         inputs += [frozenset({next(numbers)})] * len(jax.tree.leaves(part)) if is_draw(part) else [Marks()]
-    flow = follow(jaxpr, [Marks()] * (len(jaxpr.invars) - len(inputs)) + inputs, rule)
+    flow = follow(jaxpr, inputs, rule)  # they are the last inputs, after the state
     if count > 1 or len(entered) > 1:
         raise ValueError(f"step takes a private gradient more than once. {_ONCE}")
     ((budget, ticket),) = entered

@@ -27,7 +27,7 @@ from .._files.processes import everywhere
 from .noise import secure_sample
 from .report import Segment, Terms
 
-# %% ../../nbs/internals/privacy/4_draws.ipynb #84c321c8
+# %% ../../nbs/internals/privacy/4_draws.ipynb #5083d0e5
 NOISE, LOSS_KEY, _ID, _WORDS = slice(0, 8), slice(8, 10), slice(10, 12), 12  # a ticket's columns; the seal is last
 
 
@@ -55,7 +55,7 @@ def is_sealed(ticket: Any, mask: Any) -> Any:
 
 
 def _ticket(words: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    return np.column_stack([np.broadcast_to(words, (len(mask), _WORDS)), _seals(words, mask)])
+    return np.column_stack([np.tile(words, (len(mask), 1)), _seals(words, mask)])
 
 # %% ../../nbs/internals/privacy/4_draws.ipynb #2975cae9
 class Draw:

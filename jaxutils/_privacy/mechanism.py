@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['budget_of', 'stateless', 'private_gradient']
 
-# %% ../../nbs/internals/privacy/6_mechanism.ipynb #6f95823a
+# %% ../../nbs/internals/privacy/6_mechanism.ipynb #36b250b5
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -15,8 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._core.checks import check_number, typed_key, widen
+from .._core.guards import WrapCheck
 from .._core.meshes import on_auto_axes
-from .._core.rows import Gradient, Grouped, Loss, Padded, check_params, count_rows, warn_if_wrapping
+from .._core.rows import Gradient, Grouped, Loss, Padded, check_params, count_rows
 from .check import gate, is_at_hand
 from .draws import LOSS_KEY, NOISE, Budget, Draw, is_sealed, seed_secret, words_for
 from .noise import noisy_mean
@@ -71,7 +72,7 @@ def stateless(loss_fn: Callable[..., Any], message: str = _STATE_LEAKS) -> Calla
 
     return checked
 
-# %% ../../nbs/internals/privacy/6_mechanism.ipynb #faf00c11
+# %% ../../nbs/internals/privacy/6_mechanism.ipynb #69ad6c22
 def _folded(words: Any, key: Any) -> jax.Array:
     secret = jax.random.wrap_key_data(jnp.asarray(words), impl="threefry2x32")
     for word in jax.random.key_data(typed_key("key", key)):
@@ -101,11 +102,12 @@ def private_gradient(
         nonce = jax.random.key_data(key)
         return noisy_mean(total, deviation, terms.batch_size, words[NOISE], nonce, terms.secure), metrics
 
+    check_wrapping = WrapCheck(compiled)
+
     def grad_fn(params: Any, batch: Any, key: Any, model_state: Any = None) -> Gradient:
         _check_batch(batch, budget)
         check_params(params)
-        warn_if_wrapping("batch", batch)
-        warn_if_wrapping("model_state", model_state)
+        check_wrapping(params, batch=batch, key=key, model_state=model_state)
         if not isinstance(batch, Draw):
             grads, metrics = compiled(params, batch, key, model_state)
             return Gradient(grads, metrics, model_state)
