@@ -975,8 +975,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                        'jaxutils/_readers/casting.py'),
                                            'jaxutils._readers.casting._fits_in': ( 'internals/readers/casting.html#_fits_in',
                                                                                    'jaxutils/_readers/casting.py'),
-                                           'jaxutils._readers.casting._narrowed': ( 'internals/readers/casting.html#_narrowed',
-                                                                                    'jaxutils/_readers/casting.py'),
                                            'jaxutils._readers.casting.copy_like': ( 'internals/readers/casting.html#copy_like',
                                                                                     'jaxutils/_readers/casting.py'),
                                            'jaxutils._readers.casting.holds_numbers': ( 'internals/readers/casting.html#holds_numbers',

@@ -128,7 +128,7 @@ def _our_leaves(like: Any, fresh: Any) -> tuple[list[tuple[str, Any]], Callable[
         raise ValueError(f"fresh leaves keep like's values, and like has only a shape for {some_names(empty)}")
     return ours, is_fresh
 
-# %% ../nbs/01a_weights.ipynb #444780a7
+# %% ../nbs/01a_weights.ipynb #55c88906
 def _report_misfits(wanted: dict[str, Any], found: dict[str, tuple[str, Any]], unused: list[str], strict: bool) -> None:
     "Raise or warn, with every leaf that is wrong under its heading."
     groups = {"Missing from weights": [repr(name) for name in wanted if name not in found], "Unused in weights": unused}
@@ -144,7 +144,9 @@ def _report_misfits(wanted: dict[str, Any], found: dict[str, tuple[str, Any]], u
         if lines
     )
     if groups["Misshapen"] or groups["Out of range"] or (strict and report):
-        remedy = "\nRound or rescale those in transform, or give like another dtype." if groups["Out of range"] else ""
+        remedy = (
+            "\nRound, rescale or cast those in transform, or give like another dtype." if groups["Out of range"] else ""
+        )
         raise ValueError(f"weights do not fit like.{report}{remedy}")
     if report:
         warn(f"weights fit like only in part. If that is meant, say so with fresh and ignore.{report}")

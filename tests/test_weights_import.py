@@ -106,6 +106,12 @@ def test_a_cast_that_truncates_is_refused(like, value):
     assert ju.import_weights({"w": like}, {"w": value * 0 + 1})["w"] == 1
 
 
+def test_a_cast_that_cannot_be_checked_is_refused():
+    with pytest.raises(ValueError, match="'w' is float32 and is traced"):
+        jax.jit(ju.import_weights)({"w": jnp.int8(0)}, {"w": jnp.float32(0.4)})
+    assert jax.jit(ju.import_weights)({"w": jnp.int16(0)}, {"w": jnp.int8(3)})["w"] == 3
+
+
 def test_fresh_and_transform():
     like, seen = {"body": jnp.zeros((2, 1)), "head": {"w": jnp.full(2, 7.0)}}, []
     theirs = {"BODY": np.float32([[1, 2e5]]), "HEAD.W": np.ones(2), "HEAD.B": np.ones(9)}

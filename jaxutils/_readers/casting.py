@@ -84,21 +84,17 @@ def _fits_in(number: Any, dtype: np.dtype) -> bool:
         cast = complex(np.float64(number).astype(dtype)).real
     return np.isfinite(cast) if np.isfinite(float(number)) else repr(cast) == repr(number)
 
-# %% ../../nbs/internals/readers/8_casting.ipynb #d117f206
-def _narrowed(leaf: Any, value: Any) -> np.ndarray | None:
-    "The values, if they are known and `leaf`'s dtype may not hold them."
-    dtype, given = _final_dtype(leaf), getattr(value, "dtype", np.dtype(object))
-    if is_key(value) or given == dtype or dtype.kind in "Mm" or given.kind in "Mm":
-        return None
-    usual = (given.isbuiltin == 1 or given == jnp.bfloat16) and dtype.isbuiltin == 1
-    return None if usual and np.can_cast(given, dtype) else concrete(value)
-
-
+# %% ../../nbs/internals/readers/8_casting.ipynb #b4b7fa92
 def lost_in_cast(leaf: Any, value: Any) -> str | None:
     "What a cast of `value` to `leaf`'s dtype would wrap, overflow or truncate, if anything."
-    if (values := _narrowed(leaf, value)) is None:
+    dtype, given, unbounded = _final_dtype(leaf), getattr(value, "dtype", np.dtype(object)), type(leaf) is int
+    if is_key(value) or given == dtype or dtype.kind in "Mm" or given.kind in "Mm":
         return None
-    dtype, unbounded = _final_dtype(leaf), type(leaf) is int
+    if (given.isbuiltin == 1 or given == jnp.bfloat16) and dtype.isbuiltin == 1 and np.can_cast(given, dtype):
+        return None
+    if (values := concrete(value)) is None:
+        unchecked = f"is {given} and is traced or spread over hosts, so its cast to {dtype} cannot be checked"
+        return None if jnp.issubdtype(dtype, jnp.inexact) else unchecked
     if dtype == np.bool_:
         lost = values[(values != 0) & (values != 1)][:1].tolist()
     else:

@@ -192,7 +192,7 @@ def looks_like_weights(head: bytes) -> bool:
             kind = _signed_kind(zlib.decompressobj(31).decompress(head, MAX_PREAMBLE))
     return kind is not FileKind.INDEX if isinstance(kind, FileKind) else kind in (_Unread.LFS, _Unread.ANNEX)
 
-# %% ../../nbs/internals/readers/1_screening.ipynb #6f0ed3c9
+# %% ../../nbs/internals/readers/1_screening.ipynb #03f29f54
 _ZIP_MEMBERS: dict[str, FileKind | _Unread] = {
     r"[^/]*/constants\.pkl": _Unread.TORCHSCRIPT,
     r".*/data\.pkl": FileKind.TORCH_ZIP,
@@ -202,12 +202,15 @@ _ZIP_MEMBERS: dict[str, FileKind | _Unread] = {
 }
 
 
+_SEVERAL_ZIPS = (
+    "it holds several archives in a row, as a .distcp file does. Convert the folder of such a checkpoint with "
+    "torch.distributed.checkpoint.format_utils.dcp_to_torch_save"
+)
+
+
 def _check_one_zip(path: Path, archive: zipfile.ZipFile) -> None:
     if min((member.header_offset for member in archive.infolist()), default=0) > 0:
-        raise ValueError(
-            "it holds several archives in a row. If it is part of a distributed checkpoint, convert that folder with "
-            "torch.distributed.checkpoint.format_utils.dcp_to_torch_save"
-        )
+        raise ValueError(_SEVERAL_ZIPS)
     with open(path, "rb") as file:
         file.seek(max(0, file.seek(0, io.SEEK_END) - 2**17))
         last_record = file.read().rpartition(b"PK\5\6")[2]
@@ -220,7 +223,9 @@ def _kind_of_zip(path: Path) -> FileKind:
         try:
             archive = zipfile.ZipFile(path)
         except zipfile.BadZipFile:
-            raise ValueError("it is cut short or damaged: its table of contents, at the end, is not there") from None
+            raise ValueError(
+                f"it has no table of contents, so it is cut short or damaged, or {_SEVERAL_ZIPS}"
+            ) from None
         with archive:
             _check_one_zip(path, archive)
             names = archive.namelist()
