@@ -22,6 +22,7 @@ website:
         contents:
           - tutorials/first_run.ipynb
           - tutorials/experiment.ipynb
+          - tutorials/own_loop.ipynb
           - tutorials/three_libraries.ipynb
           - tutorials/replace_utils.ipynb
           - tutorials/old_pickle.ipynb

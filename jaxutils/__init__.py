@@ -48,7 +48,9 @@ from .privacy import (
     privatize_grad_hk,
 )
 from .pytree_io import load_pytree, save_pytree
-from .reporting import TensorBoardWriter, load_history, log_summary, plot_history
+from .reporting import Mean, TensorBoardWriter, load_history, log_summary, plot_history
+from .results import SavedRun, compare_runs, load_run
+from .runs import Run
 from .rng import KeySequence, gumbel_softmax, rscope
 from .showing import fails, warns
 from .supervised import (
@@ -130,9 +132,12 @@ __all__ = [
     "Grouped",
     "KeySequence",
     "Loss",
+    "Mean",
     "Padded",
     "PrivacyPlan",
     "PrivacyReport",
+    "Run",
+    "SavedRun",
     "TensorBoardWriter",
     "TrainState",
     "accumulate_gradient",
@@ -143,6 +148,7 @@ __all__ = [
     "clip_grads",
     "clip_grads_by_norm",
     "clipped_grad_sum",
+    "compare_runs",
     "compute_epsilon",
     "compute_flops",
     "compute_flops_v2",
@@ -177,6 +183,7 @@ __all__ = [
     "load_history",
     "load_json",
     "load_pytree",
+    "load_run",
     "load_weights",
     "log_softmax_with_stop_grad_normalizing_constant",
     "log_summary",

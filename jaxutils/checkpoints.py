@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Checkpoints']
 
-# %% ../nbs/01b_checkpoints.ipynb #306c3ad4
+# %% ../nbs/01b_checkpoints.ipynb #44ee88d2
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -15,7 +15,8 @@ from typing import Any
 
 from ._core.checks import check_int, printable, require, warn
 from ._files.atomic import make_folder
-from ._files.paths import Damaged, Location, Url, as_location, stamp_of
+from ._files.json_text import decode_json, encode_json
+from ._files.paths import Damaged, Location, Url, as_location, exists, stamp_of
 from ._files.processes import everywhere, on_first, process_and_count
 from ._storage.arrays import hold_values
 from ._storage.container import read_header
@@ -30,7 +31,7 @@ from jaxutils._storage.steps import (
     step_folder,
     tidy_step,
 )
-from ._storage.tree_file import TREE_FILE, local_tree, read_tree_file, write_tree
+from ._storage.tree_file import TREE_FILE, local_tree, read_extra, read_tree_file, write_tree
 
 # %% ../nbs/01b_checkpoints.ipynb #dff1bc01
 def _encode_everywhere(directory: Location, step: Any, tree: Any) -> tuple[int, Any, dict[str, Any], dict[str, Any]]:
@@ -53,9 +54,9 @@ def _encode_everywhere(directory: Location, step: Any, tree: Any) -> tuple[int, 
         raise ValueError(f"tree must have the same leaves spread over the hosts in every process, got {list(spread)}")
     return encoded[0]
 
-# %% ../nbs/01b_checkpoints.ipynb #523f1cc9
+# %% ../nbs/01b_checkpoints.ipynb #ddc316dd
 def _write_step(
-    directory: Location, keep: int | None, step: int, description: Any, arrays: dict[str, Any], spread: dict[str, Any]
+    directory: Location, keep: int | None, extra: Any, step: int, description: Any, arrays: dict, spread: dict
 ) -> None:
     "Write an encoded step, then prune."
     folder, known, shards = step_folder(directory, step), None, None
@@ -71,7 +72,7 @@ def _write_step(
         if not spread:
             prepare()
         try:
-            write_tree(folder, description, arrays, shards)
+            write_tree(folder, description, arrays, shards, extra)
         except BaseException:
             tidy_step(folder)
             raise
@@ -81,15 +82,15 @@ def _write_step(
         shards = save_shards(folder / on_first(prepare), spread)
     on_first(commit)
 
-# %% ../nbs/01b_checkpoints.ipynb #04f8ab53
-def _start_step(directory: Location, keep: int | None, step: Any, tree: Any) -> None:
+# %% ../nbs/01b_checkpoints.ipynb #57177dd1
+def _start_step(directory: Location, keep: int | None, extra: Any, step: Any, tree: Any) -> None:
     "Take the values of `tree`, and write them as a step on a thread."
     step = check_int("step", step, 0)
 
     def prepare() -> Callable[[], None]:
         description, arrays = encode_tree(tree)
         return partial(
-            _write_step, directory, keep, step, description, {k: hold_values(x) for k, x in arrays.items()}, {}
+            _write_step, directory, keep, extra, step, description, {k: hold_values(x) for k, x in arrays.items()}, {}
         )
 
     background_saves.start(directory, f"step {step} to {directory}", prepare)
@@ -136,7 +137,7 @@ def _restore_newest(directory: Location, like: Any) -> tuple[int, Any]:
             damaged.append(step)
     raise FileNotFoundError(f"No checkpoint in {shown}" + (f" but the damaged steps {damaged}" if damaged else ""))
 
-# %% ../nbs/01b_checkpoints.ipynb #eed75a33
+# %% ../nbs/01b_checkpoints.ipynb #5c33c5fc
 class Checkpoints:
     """A folder of saved trees, one for each step, of which the newest few are kept.
 
@@ -146,7 +147,6 @@ class Checkpoints:
     """
 
     _saving_to: Location | None = None  # where the last background save went, whatever the working directory is now
-    _said_it_blocks = False
 
     def __init__(
         self,
@@ -168,6 +168,7 @@ class Checkpoints:
         tree: Any,  # Anything that `save_pytree` takes
         *,
         wait: bool = True,  # If false, return once the save has its own copy, and write in the background
+        extra: Any = None,  # A small JSON value, such as a score, which is written in the same file
     ) -> None:
         """Save `tree` as `step`. Once it is safe, remove all but it and the newest `keep`.
 
@@ -175,15 +176,14 @@ class Checkpoints:
             step: From 0. A step that is already there is replaced
             tree: Anything that `save_pytree` takes
             wait: If false, return once the save has its own copy, and write in the background
+            extra: A small JSON value, such as a score, which is written in the same file
         """
         self.wait()
+        extra = decode_json(encode_json(extra))  # a copy, or an error before anything is written
         if not wait and process_and_count()[1] == 1:
             self._saving_to = self._resolved()
-            return _start_step(self._saving_to, self.keep, step, tree)
-        if not wait and not self._said_it_blocks:
-            self._said_it_blocks = True
-            warn("On several processes a background save blocks until it is done. Ask for an ordinary save instead.")
-        _write_step(self.directory, self.keep, *_encode_everywhere(self.directory, step, tree))
+            return _start_step(self._saving_to, self.keep, extra, step, tree)
+        _write_step(self.directory, self.keep, extra, *_encode_everywhere(self.directory, step, tree))
 
     def wait(self) -> None:
         "Wait for a background save to this folder, and raise its error if it failed."
@@ -198,7 +198,26 @@ class Checkpoints:
             Ascending; empty if the folder does not exist
         """
         self.wait()
-        return complete_steps(self.directory)
+        steps = complete_steps(self.directory)
+        if not steps and all(exists(self.directory / name) for name in ("metrics.jsonl", "checkpoints")):
+            shown = printable(self.directory)
+            raise ValueError(f"{shown} is a run folder. Use load_run({shown!r}).last() or .best()")
+        return steps
+
+    def extra(
+        self,
+        step: int,  # One of `steps()`
+    ) -> Any:  # `None` if it was saved with none
+        """The `extra` that a step was saved with. No array is read.
+
+        Args:
+            step: One of `steps()`
+
+        Returns:
+            `None` if it was saved with none
+        """
+        self.wait()
+        return read_extra(step_folder(self.directory, check_int("step", step, 0)))
 
     def restore(
         self,
@@ -216,6 +235,7 @@ class Checkpoints:
         """
         self.wait()
         if step is None:
+            on_first(self.steps)
             return _restore_newest(self.directory, like)
         step = check_int("step", step, 0)
         if step not in (steps := on_first(self.steps)):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/05a_demo.ipynb #d1914300
+# %% ../nbs/05a_demo.ipynb #4b88205b
 import os
 import sys
 from collections.abc import Callable
@@ -19,13 +19,13 @@ import optax
 from ._core.checks import require
 from ._core.rows import Loss
 from ._files.atomic import replacing
-from ._files.paths import as_location, local_copy
+from ._files.paths import as_location
 from .batches import shuffled_batches
 from .checkpoints import Checkpoints
-from .config import load_json
 from .grads import mean_grad
 from .losses import softmax_cross_entropy, topk_correct
 from .reporting import plot_history
+from .results import load_run
 from .training import TrainState, evaluate, fit, get_cosine_lr_schedule, init_state, make_step
 from .trees import num_params
 
@@ -87,18 +87,17 @@ def _report(test_loss: Callable[..., Loss], name: str, held_out: _Split, state: 
         sys.stdout.flush()
     return {f"{name}/{metric}": value for metric, value in scores.items()}
 
-# %% ../nbs/05a_demo.ipynb #758347c6
+# %% ../nbs/05a_demo.ipynb #1506044e
 def _open_run(run_dir: Any) -> dict[str, Any]:
     "Say how far the run in `run_dir` has come, and return its settings."
     if not (saved := Checkpoints(run_dir / "checkpoints").steps()):
         print("Stop it with Ctrl-C if you like: the same command resumes it.")
         return _SETTINGS
     print("This run has finished." if saved[-1] == _SETTINGS["steps"] else f"Resuming from step {saved[-1]}.")
-    with local_copy(run_dir / "config.json") as file:
-        validated = "validation_rows" in load_json(file)
+    validated = "validation_rows" in load_run(run_dir).config
     return {name: value for name, value in _SETTINGS.items() if validated or name != "validation_rows"}
 
-# %% ../nbs/05a_demo.ipynb #b8c70178
+# %% ../nbs/05a_demo.ipynb #0912e26a
 def run_demo(run_dir: str | os.PathLike[str], progress: bool = True) -> None:
     "Train the classifier in `run_dir`, or go on with the run that is there, and print its test accuracy."
     require("matplotlib", "demo")  # fail now, not after training
@@ -123,8 +122,8 @@ def run_demo(run_dir: str | os.PathLike[str], progress: bool = True) -> None:
         progress=progress,
     )
     if rows:
-        step, state = Checkpoints(folder / "best").restore(like=state)
-        print(f"The validation loss was least at step {step}, so that state is tested.")
+        state = load_run(run_dir).best(like=state)
+        print(f"The validation loss was least at step {state.step}, so that state is tested.")
     with replacing(folder / "curves.png") as file:
         plot_history(history).savefig(file, format="png")
     print(f"The curves are in {folder / 'curves.png'}")

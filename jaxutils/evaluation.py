@@ -24,7 +24,7 @@ from ._core.metrics import Means
 from ._core.precision import cast_loss
 from ._core.rows import Grouped, Padded, checked_loss, count_rows, loss_sums, one_mask
 from ._core.sources import as_numpy, is_source, row_reader
-from ._run.loaders import Epochs
+from ._run.feeding import Epochs
 from ._run.placement import mesh_of, place_on_mesh, to_host, within_mesh
 
 # %% ../nbs/03d_evaluation.ipynb #1951d4fc

@@ -24,8 +24,7 @@ from ._core.meshes import on_auto_axes
 from ._core.precision import spacing_at
 from ._core.rows import check_optimizer, check_params
 from ._privacy.check import private_gradients
-from ._run.compiled_step import Step
-from ._run.placement import strongly_typed
+from ._run.placement import Step, strongly_typed
 from .rng import KeySequence
 from .trees import global_norm
 

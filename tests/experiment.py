@@ -1,4 +1,4 @@
-"""A job with every option of `fit` on. `experiment.py FOLDER KIND KILLS` kills it again and again, and checks it."""
+"""Jobs with every option of `fit` and `Run` on. `experiment.py FOLDER KIND KILLS` kills one again and again."""
 
 import os
 import random
@@ -7,6 +7,7 @@ import sys
 import threading
 import traceback
 import warnings
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
@@ -84,6 +85,29 @@ def train(step, loader, steps, run_dir, patience, **changes):
     }
 
 
+def own_loop(step, batches, steps, run_dir, patience):
+    "The same job under a `Run`, with a buffer on the host, a counter that becomes an array, and saves by the clock."
+    inner = ju.init_state(np.zeros(4, np.float32), OPTIMIZER, jax.random.key(0))
+    first = {"inner": inner, "model_state": FROZEN, "seen": np.zeros(7, np.int64), "order": 1, "trend": 0.0}
+    options = dict(checkpoint_every=timedelta(milliseconds=15), log_every=3, keep=1, max_bad_steps=1, background=True)
+    options |= dict(stop_when=ju.plateaued("val/loss", patience), keep_best="val/loss", save_model_state=False)
+    options |= dict(on_log=lambda state: validate(state["inner"]), config={"rate": optax.linear_schedule(1, 0, 9)})
+    with ju.TensorBoardWriter(f"{run_dir} board") as writer:
+        with ju.Run(first, steps, run_dir=run_dir, writer=writer, **options) as run:
+            for i in run:
+                order = run.state["order"] * 48271 % (2**31 - 1)
+                run.state["seen"][order % 7] += order
+                inner, metrics = step(run.state["inner"]._replace(model_state=FROZEN), batches(i, order))
+                changes = {"inner": inner._replace(model_state=None), "order": order}
+                changes["trend"] = 0.9 * run.state["trend"] + 0.1 * inner.params[0]
+                run.record(run.state | changes, {"a": metrics, "order": ju.Mean(order, i % 2)})
+    return {
+        "state": ju.npify(run.state | {"step": run.step}),
+        "history": [row | {"steps_per_second": 0} for row in run.history],
+        "best": (ju.Checkpoints(f"{run_dir}/best").steps(), ju.load_run(run_dir).best(part="seen")),
+    }
+
+
 def in_a_child(job):
     "The exit status of `job` in a forked process. This one never starts a backend, so forking is safe."
     if (pid := os.fork()) == 0:
@@ -101,7 +125,7 @@ def in_a_child(job):
 def attempt(kind, run_dir, kill=None):
     "Train, unless `kill = (signal, batches, seconds)` comes first: that long after that many batches."
     warnings.simplefilter("error", UserWarning)
-    warnings.filterwarnings("ignore", ".*(ε|epsilon)")  # private steps that are done again
+    warnings.filterwarnings("ignore", ".*no checkpoint is left")  # after a kill between the first row and its save
     (step, batches), seen = make_job(kind, 600), []
 
     def counted(*args):
@@ -110,7 +134,8 @@ def attempt(kind, run_dir, kill=None):
             threading.Timer(kill[2], os.kill, (os.getpid(), kill[0])).start()
         return batches(*args)
 
-    ju.save_pytree(train(step, Stream(counted), 600, run_dir, patience=25), f"{run_dir} outcome")
+    job = partial(own_loop, step, counted) if kind == "own" else partial(train, step, Stream(counted))
+    ju.save_pytree(job(600, run_dir, patience=25), f"{run_dir} outcome")
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ from hypothesis import strategies as st
 from line_fitting import BATCHES, DATA, OPTIMIZER, STEP, compilations, failing_at, first_state, logged, loss_fn, untimed
 
 import jaxutils as ju
+from jaxutils._run.history import _read
 
 
 def run(steps, batches=BATCHES, **options):
@@ -149,7 +150,6 @@ def with_objects(**fields):
 
 
 @pytest.mark.parametrize("make", [dict, Settings, Parsed, argparse.Namespace, with_objects])
-@pytest.mark.filterwarnings("ignore:config holds closures")
 def test_a_config_must_be_repeated(tmp_path, monkeypatch, make):
     for job in ("1", "2"):
         monkeypatch.setenv("SLURM_JOB_ID", job)
@@ -197,7 +197,7 @@ def test_bad_parameters_are_not_saved_even_with_no_loss(tmp_path):
 def test_means_follow_the_weights():
     metrics = [{"a": 1, "weight": 3}, {"a": math.nan, "weight": 0}, {"a": 5, "b": {"c": 2}, "weight": 1}]
     _, history = ju.fit(counting, first_state(), [*metrics, metrics[1]], 4, log_every=3)
-    assert untimed(history) == [{"step": 3, "a": 2, "b.c": 2}, {"step": 4, "a": 0}]
+    assert untimed(history) == [{"step": 3, "a": 2, "b/c": 2}, {"step": 4}]
 
 
 def test_logs_may_be_far_apart():
@@ -216,16 +216,13 @@ def test_only_fit_s_copy_is_donated():
 
 
 def test_the_step_writes_over_its_state_and_the_host_does_not_wait(monkeypatch):
-    from jaxutils._run import compiled_step
-
     state = jax.tree.map(lambda x: x.copy(), first_state())
-    compiled_step.for_the_loop(STEP, state, None, lambda batch: batch)(state, BATCHES(0))
+    STEP.for_the_loop(state, None)(state, BATCHES(0))
     assert state.params["w"].is_deleted()
 
     events = []
-    for name in ("device_get", "block_until_ready"):
-        wait = getattr(jax, name)
-        monkeypatch.setattr(jax, name, lambda x, wait=wait: events.append("wait") or wait(x))
+    for target, wait in {"jax.block_until_ready": jax.block_until_ready, "jaxutils._run.history._read": _read}.items():
+        monkeypatch.setattr(target, lambda x, wait=wait: events.append("wait") or wait(x))
     run(6, lambda i: events.append(i) or BATCHES(i), log_every=3)
     assert [event for event, _ in itertools.groupby(events)] == [0, 1, 2, "wait", 3, 4, 5, "wait"]
 

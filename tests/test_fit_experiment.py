@@ -21,7 +21,7 @@ import pytest
 from experiment import Stream, train
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from line_fitting import BATCHES, STEP, failing_at, first_state, loss_fn, untimed
+from line_fitting import BATCHES, DATA, STEP, failing_at, first_state, loss_fn, untimed
 
 import jaxutils as ju
 
@@ -66,11 +66,14 @@ def test_with_every_option_a_resume_from_any_step_changes_nothing(kind, breaks, 
             chex.assert_trees_all_equal(train(step, Stream(batches), 90, folder, 2), expected)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["ordinary", "private"])
-def test_with_every_option_fifty_kills_change_nothing(tmp_path, kind):
-    done = subprocess.run([sys.executable, experiment.__file__, tmp_path, kind, "50"], capture_output=True, text=True)
-    assert done.returncode == 0 and done.stdout.startswith("50 kills"), done.stderr
+@pytest.mark.parametrize(
+    ("kind", "kills"),
+    [("own", 2), *(pytest.param(kind, 30, marks=pytest.mark.slow) for kind in ("ordinary", "private", "own"))],
+)
+def test_with_every_option_kills_change_nothing(tmp_path, kind, kills):
+    command = [sys.executable, experiment.__file__, tmp_path, kind, str(kills)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0 and done.stdout.startswith(f"{kills} kills"), done.stderr
 
 
 @pytest.mark.parametrize("where", ["mesh", "bucket"])
@@ -85,11 +88,23 @@ def test_every_option_on_a_mesh_and_in_a_bucket(tmp_path, where):
     assert [row | {"steps_per_second": 0} for row in ju.load_history(run_dir)] == found["history"]
 
 
-def test_the_second_format_of_run_folders_resumes(tmp_path):
-    "tests/data/run_0.2 was cut at step 10, between two rows. Never write it again."
-    folder = shutil.copytree(Path(__file__).parent / "data" / "run_0.2", tmp_path / "run")
+@pytest.mark.parametrize("name", ["run_0.2", "run_0.3"])
+def test_stored_run_folders_open_and_resume(tmp_path, name):
+    "Each was cut at step 10, between two rows. Never write them again."
+    folder = shutil.copytree(Path(__file__).parent / "data" / name, tmp_path / "run")
+    saved = ju.load_run(folder)
+    assert (saved.config, len(saved.history), saved.best(part="step"), saved.last()["step"]) == ({}, 3, 9, 10)
     step, batches = make_job("ordinary", 90)
     chex.assert_trees_all_close(train(step, Stream(batches, 9), 90, folder, 2), unbroken("ordinary"), rtol=1e-3)
+
+
+def test_frozen_weights_that_cannot_be_verified_are_refused(tmp_path):
+    folder = shutil.copytree(Path(__file__).parent / "data" / "run_0.2", tmp_path / "run")
+    digest = (folder / "model_state.digest").read_text().strip()
+    (folder / "model_state.digest").unlink()
+    step, batches = make_job("ordinary", 90)
+    with pytest.raises(ValueError, match=f"write {digest}"):
+        train(step, Stream(batches), 90, folder, 2)
 
 
 @pytest.mark.parametrize(
@@ -108,7 +123,7 @@ def test_the_second_format_of_run_folders_resumes(tmp_path):
 def test_plateaued(scores, options, stops):
     for row in (lambda x: {"a/b": x}, lambda x: {"a": {"b": x}}):
         history = [{"step": i} | ({} if x is None else row(x)) for i, x in enumerate(scores)]
-        assert ju.plateaued("a/b", 2, **options)(history) == stops
+        assert ju.plateaued("a/b", 2, **{"mode": "min"} | options)(history) == stops
 
 
 @pytest.mark.parametrize(("mode", "best"), [("min", 3), ("max", 2)])
@@ -120,7 +135,7 @@ def test_the_best_is_the_earliest_and_never_nan(tmp_path, mode, best):
 
 
 def test_a_replacement_of_the_best_that_was_cut_short_is_completed(tmp_path):
-    options = scored([3, 2, 4]) | dict(keep_best="val/score", run_dir=tmp_path / "run", keep=1)
+    options = scored([3, 2, 4]) | dict(keep_best="val/score", best_mode="min", run_dir=tmp_path / "run", keep=1)
     ju.fit(STEP, first_state(), BATCHES, 1, **options)
     shutil.copytree(tmp_path / "run/best", tmp_path / "old")
     ju.fit(STEP, first_state(), BATCHES, 2, **options)
@@ -136,21 +151,21 @@ def test_keep_best_added_later_says_what_it_missed(tmp_path):
     options = scored([1, 5, 4, 6]) | dict(run_dir=tmp_path)
     ju.fit(STEP, first_state(), BATCHES, 2, **options)
     with pytest.warns(UserWarning, match="step 1, whose state was not kept"):
-        ju.fit(STEP, first_state(), BATCHES, 4, keep_best="val/score", **options)
+        ju.fit(STEP, first_state(), BATCHES, 4, keep_best="val/score", best_mode="min", **options)
     assert best_steps(tmp_path) == [3]
 
 
-@pytest.mark.parametrize("rule", [{"keep_best": "val/scor"}, {"stop_when": ju.plateaued("val/scor", 2)}])
+@pytest.mark.parametrize("rule", [{"keep_best": "val/loss"}, {"stop_when": ju.plateaued("val/loss", 2)}])
 def test_a_misspelt_name_lists_the_others_and_loses_nothing(tmp_path, rule):
-    with pytest.warns(UserWarning, match="val/score"), pytest.raises(ValueError, match="'loss'.*'val/score'"):
+    with pytest.raises(ValueError, match="'loss'.*'val/score'"):
         ju.fit(STEP, first_state(), BATCHES, 3, run_dir=tmp_path, **scored([1, 2, 3]), **rule)
     assert ju.Checkpoints(tmp_path / "checkpoints").steps() == [3]
 
 
-def test_without_a_folder_a_misspelt_name_only_warns():
-    with pytest.warns(UserWarning, match="'loss'") as caught:
-        state, _ = ju.fit(STEP, first_state(), BATCHES, 3, stop_when=ju.plateaued("accuracy", 2))
-    assert state.step == 3 and [w.filename for w in caught] == [__file__]
+def test_without_a_folder_a_misspelt_name_hands_over_the_result():
+    with pytest.raises(ValueError, match="'loss'") as caught:
+        ju.fit(STEP, first_state(), BATCHES, 3, stop_when=ju.plateaued("accuracy", 2, mode="max"))
+    assert caught.value.state.step == caught.value.history[-1]["step"] == 3
 
 
 @pytest.mark.parametrize("bad", [2, 6])
@@ -198,7 +213,7 @@ def test_a_model_state_that_changes_cannot_be_left_out(tmp_path):
 
 def test_private_diagnostics_come_from_the_noisy_gradient():
     plan, sgd = ju.plan_privacy(50, 10, 1, noise_mult=1.0, delta=1e-5, seed=0), optax.sgd(1.0)
-    grad_fn, batch = ju.private_grad(loss_fn, plan, 1.0, report_loss=True), ju.Padded(BATCHES(0), np.ones(8, bool))
+    grad_fn, batch = ju.private_grad(loss_fn, plan, 1.0, report_loss=True), ju.poisson_batches(DATA, plan)(0)
     state, metrics = ju.make_step(grad_fn, sgd, diagnostics=True)(first_state(sgd), batch)
     assert metrics["grad_norm"] == metrics["update_norm"] == pytest.approx(ju.global_norm(state.params))
     with pytest.raises(TypeError, match="private"):

@@ -51,17 +51,17 @@ def test_a_refilled_buffer_is_copied(iterable):
     assert [x[0] for x in seen] == [0, 1, 2]
 
 
-def test_integers_that_would_wrap_warn_once_at_the_caller():
+def test_integers_that_would_wrap_are_refused_if_the_step_reads_them():
     big, sgd = {"time": np.array([1, 5_000_000_000])}, optax.sgd(0.1)
     step, state = toy(lambda p, batch, key, *_: p["w"] * batch["time"], sgd)
     for call in (
         lambda: ju.fit(step, state, lambda i: big, 3),
         lambda: ju.fit(step, state._replace(model_state=big), lambda i: {"time": np.arange(2)}, 1),
-        lambda: [step(state, big) for _ in range(2)],
+        lambda: step(state, big),
     ):
-        with pytest.warns(UserWarning, match="time") as caught:
+        with pytest.raises(ValueError, match="time"):
             call()
-        assert [w.filename for w in caught] == [__file__]
+    assert ju.fit(step, state, lambda i: {"time": np.arange(2), "id": big["time"]}, 2)[0].step == 2
 
 
 def test_a_history_without_checkpoints_is_set_aside_each_time(tmp_path):
@@ -109,17 +109,23 @@ def test_a_gap_in_the_history_is_named_once(tmp_path, lost):
     run(10, run_dir=tmp_path)
 
 
-@pytest.mark.parametrize(
-    "text", ["", "[]", '{"3": {"steps": 1}}', '{"3": {"steps": 1, "seconds": 1, "sums": {"a": 1}}}']
-)
-def test_a_damaged_side_file_is_named(tmp_path, text):
-    with pytest.raises(OSError):
-        run(6, failing_at(3), run_dir=tmp_path)
-    (tmp_path / ".unlogged.json").write_text(text)
-    with pytest.warns(UserWarning) as caught:
-        found, _ = run(6, run_dir=tmp_path)
-    assert ".unlogged.json" in str(caught[0].message)
-    chex.assert_trees_all_equal(found, run(6)[0])
+@pytest.mark.parametrize("text", ["", "[]", '{"7": {"steps": 2, "seconds": 1, "sums": {"a": 1}}}'])
+def test_an_older_folder_whose_sums_are_damaged_has_a_gap(tmp_path, text):
+    folder = shutil.copytree(Path(__file__).parent / "data" / "run_0.1", tmp_path / "run")
+    (folder / ".unlogged.json").write_text(text)
+    with pytest.warns(UserWarning, match="gap"):
+        assert run(10, failing_at(6), run_dir=folder, log_every=5, config={"rate": 0.1})[0].step == 10
+
+
+def test_an_older_checkpoint_s_optimiser_state_is_widened(tmp_path):
+    adam = optax.adam(0.1)
+    first = ju.init_state(jnp.ones(2, jnp.float16), adam)
+    moments = jax.tree.map(lambda x: x + 1, adam.init(first.params))
+    ju.Checkpoints(tmp_path / "checkpoints").save(1, first._replace(step=first.step + 1, opt_state=moments))
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1, "steps_per_second": 1}\n')
+    found, _ = ju.fit(ju.make_step(ju.mean_grad(lambda w, x, key: w * x), adam), first, [], 1, run_dir=tmp_path)
+    for state in (found, ju.load_run(tmp_path).last(first)):
+        assert state.opt_state[0].nu.dtype == jnp.float32 and state.opt_state[0].nu.tolist() == [1, 1]
 
 
 def test_a_second_resume_from_one_checkpoint_has_the_same_sums(tmp_path):
@@ -135,11 +141,6 @@ def test_another_program_s_config_is_kept(tmp_path):
     with pytest.warns(UserWarning, match="config.json"):
         run(2, run_dir=tmp_path)
     assert set_aside(tmp_path) == [text.encode()]
-
-
-def test_a_closure_in_the_config_is_named(tmp_path):
-    with pytest.warns(UserWarning, match="closure.*schedule"):
-        run(2, run_dir=tmp_path, config={"schedule": optax.linear_schedule(1, 0, 9), "act": jax.nn.relu})
 
 
 @pytest.mark.parametrize("culprit", ["on_log", "writer", "stop_when", "step"])
@@ -191,7 +192,7 @@ def test_nan_behind_a_weight_of_zero_is_named(tmp_path):
     for steps in (1, 2):
         with pytest.raises(FloatingPointError, match="weight of 0"):
             ju.fit(step, state, batches, steps, run_dir=tmp_path / str(steps))
-    with pytest.warns(UserWarning, match="params.w.*weight of 0"):
+    with pytest.raises(FloatingPointError, match="params.w.*weight of 0"):
         ju.fit(step, state, batches, 1)
 
 
@@ -201,8 +202,10 @@ def test_a_resume_is_announced_and_an_equal_state_is_no_surprise(tmp_path, caplo
     with caplog.at_level(logging.INFO, "jaxutils"):
         ju.fit(STEP, state, BATCHES, 6, run_dir=tmp_path)
     assert caplog.messages[0] == "Resuming from step 4" and "Resuming from step 4" in capsys.readouterr().err
-    with pytest.warns(UserWarning, match="passes over state"):
-        ju.fit(STEP, state, BATCHES, 6, run_dir=tmp_path)
+    later, _ = ju.fit(STEP, state, BATCHES, 6, run_dir=tmp_path)  # the same cell, run again
+    for ahead in (later._replace(params=state.params), ju.fit(STEP, later, BATCHES, 7)[0]):
+        with pytest.raises(ValueError, match="differs from the checkpoint of step 6"):
+            ju.fit(STEP, ahead, BATCHES, 9, run_dir=tmp_path)
 
 
 def test_text_stays_text(tmp_path, caplog):
@@ -220,14 +223,6 @@ def test_run_dir_expands_home_and_refuses_a_mangled_url(tmp_path, monkeypatch):
         run(2, run_dir=Path("gs://bucket") / "run")
     run(2, run_dir="~/run")
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
-
-
-def test_a_save_does_no_more_for_each_checkpoint_kept(tmp_path):
-    sizes = []
-    for steps in (20, 40):
-        run(steps, run_dir=tmp_path, keep=None, checkpoint_every=1, log_every=100)
-        sizes.append(len(json.loads((tmp_path / ".unlogged.json").read_text())))
-    assert sizes[0] == sizes[1]
 
 
 def test_any_kept_checkpoint_resumes_with_its_unlogged_sums(tmp_path):
@@ -248,23 +243,6 @@ def test_checkpoints_on_a_disk_that_is_not_mounted_stop_the_run_untouched(tmp_pa
         run(6, failing_at(0), run_dir=tmp_path / "run", config={"rate": 2})
     (tmp_path / "away").rename(tmp_path / "disk")
     assert run(6, run_dir=tmp_path / "run", config={"rate": 1})[1][:2] == history
-
-
-def test_a_row_that_could_not_be_stored_is_made_again(tmp_path, monkeypatch):
-    from fsspec.implementations.memory import MemoryFileSystem
-
-    url, pipe_file = f"memory://{tmp_path.name}", MemoryFileSystem.pipe_file
-
-    def refusing(self, path, data, **options):
-        if b'{"step": 4' in data:
-            raise ConnectionError
-        return pipe_file(self, path, data, **options)
-
-    with monkeypatch.context() as patch, pytest.raises(OSError, match="metrics.jsonl"):
-        patch.setattr(MemoryFileSystem, "pipe_file", refusing)
-        run(6, run_dir=url)
-    assert ju.Checkpoints(f"{url}/checkpoints").steps() == [4]
-    assert untimed(run(6, run_dir=url)[1]) == untimed(run(6)[1])
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Real loaders: each step gets its batch after any resume, and little is read again."""
 
 import os
+import random
 import signal
 import subprocess
 import sys
@@ -69,7 +70,8 @@ class Plain:
 
 class Sampled(Plain):
     def __init__(self, reads):
-        super().__init__(reads, lambda n: np.arange(n) + 3 * self.epoch)
+        super().__init__(reads, lambda n: np.arange(n) + 3 * self.epoch + self.rng.random())
+        self.rng = np.random.default_rng(0)  # with which it augments
         self.sampler = type("Sampler", (), {"set_epoch": lambda _, epoch: setattr(self, "epoch", epoch)})()
 
 
@@ -82,7 +84,9 @@ LOADERS = {
     "epochs of an iter dataset": (lambda reads: ju.repeat_epochs(pipeline(reads)[:4].to_iter_dataset(ONE_THREAD)), 5),
     "epochs with a state_dict": (lambda reads: ju.repeat_epochs(Stateful(reads)), 5),
     "epochs that are alike": (lambda reads: ju.repeat_epochs(Plain(reads)), 8),
-    "epochs of a sampler": (lambda reads: ju.repeat_epochs(Sampled(reads)), 8),
+    "epochs of a sampler": (lambda reads: ju.repeat_epochs(Sampled(reads)), 33),
+    "a map that gives None": (lambda reads: pipeline(reads).map(lambda x: x if x % 2 else None), 20),
+    "epochs of such a map": (lambda reads: ju.repeat_epochs(pipeline(reads)[:9].map(lambda x: x % 2 or None)), 25),
     "epochs that reshuffle": (lambda reads: ju.repeat_epochs(Plain(reads, np.random.default_rng(0).permutation)), 33),
 }
 
@@ -94,6 +98,33 @@ def test_a_resume_gets_the_same_batches_and_reads_few(tmp_path, name):
         found = trained_on(make(reads := []), steps, tmp_path, keep=1)
     assert len(reads) <= most and found == trained_on(make([]), 33)
     assert len(list(tmp_path.glob("loader/*"))) <= 2
+
+
+class Augmenting:
+    "As a `DataLoader` with no workers: its data set has an epoch, and draws from the global generators."
+
+    def __init__(self):
+        self.dataset = type("Dataset", (), {"set_epoch": lambda _, epoch: setattr(self, "epoch", epoch), "epoch": 0})()
+
+    def __iter__(self):
+        return (100 * self.epoch + np.random.rand() + random.random() for _ in range(3))
+
+
+def test_a_loader_that_augments_resumes_although_on_log_draws_too(tmp_path):
+    def train(steps, folder, seed):
+        np.random.seed(seed), random.seed(seed)
+        return trained_on(ju.repeat_epochs(Augmenting()), steps, folder, on_log=lambda state: {"x": np.random.rand()})
+
+    for seed, steps in enumerate((2, 6, 7, 11)):
+        found = train(steps, tmp_path, seed)
+    assert found == train(11, None, 0) and found[-1] > 300
+
+
+def test_a_loader_that_refuses_its_state_is_not_read_from_another_place(tmp_path):
+    trained_on(Stateful([]), 3, tmp_path)
+    (other := Stateful([])).load_state_dict = lambda state: state["other"]
+    with pytest.raises(ValueError, match="refused the state"):
+        trained_on(other, 5, tmp_path)
 
 
 def test_a_damaged_loader_state_is_named_and_an_earlier_one_serves(tmp_path):
@@ -158,6 +189,31 @@ def test_a_pytorch_loader_with_workers(tmp_path, distributed):
     assert trained_on(make(), 14, tmp_path) == (expected := trained_on(make(), 14)) and expected[:3] != expected[3:6]
     check_passes(DataLoader(torch.arange(10), 4, num_workers=2))
     check_passes(torch.utils.data.Subset(torch.arange(20), range(10)))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}])
+@pytest.mark.parametrize("order", ["distributed", "shuffled", "one epoch"])
+def test_a_pytorch_loader_that_augments(tmp_path, workers, order):
+    import torch
+    from torch.utils.data import DataLoader, DistributedSampler
+
+    class Noisy(list):
+        def __getitem__(self, i):
+            return i + torch.rand(()).item() + np.random.rand() + random.random()
+
+    def train(steps, folder, seed):
+        torch.manual_seed(seed), np.random.seed(seed), random.seed(seed)
+        data = Noisy(range(30 if order == "one epoch" else 6))
+        sampling = {"sampler": DistributedSampler(data, 1, 0)} if order == "distributed" else {"shuffle": True}
+        loader = DataLoader(data, 2, **sampling, **workers)
+        batches = loader if order == "one epoch" else ju.repeat_epochs(loader)
+        return trained_on(batches, steps, folder, on_log=lambda state: {"x": torch.rand(()).item()})
+
+    for seed, steps in enumerate((3, 7, 11)):
+        found = train(steps, tmp_path, seed)
+    assert found == train(11, None, 0)
 
 
 @pytest.mark.slow

@@ -18,8 +18,8 @@ from hypothesis import strategies as st
 from line_fitting import BATCHES, STEP, first_state
 
 import jaxutils as ju
-from jaxutils._core.events import read_events
 from jaxutils._files.json_text import decode_json, encode_json
+from jaxutils.reporting import _read_events as read_events
 
 
 def test_summary_of_half_precision_and_nested_metrics():

@@ -87,8 +87,12 @@ def test_every_option_works_and_finished_work_is_saved(job, tmp_path):
     assert [host["failed"] for host in first] == [[7, 12]] * 2
     for host in second:
         chex.assert_trees_all_close(host["options"]["history"], alone["history"], rtol=1e-4)
-        assert host["options"]["best"] == alone["best"][0] and host["options"]["warnings"] == [1, 1]
+        assert host["options"]["best"] == alone["best"][0] and host["options"]["warnings"] == []
         assert host["predictions"] == list(range(0, 18, 2))
+
+
+def test_they_agree_on_a_save_by_the_clock(job):
+    assert [host["clocked"] for host in job[1]] == [[1, 3, 6, 9, 12]] * 2
 
 
 def test_a_refusal_reaches_both(job):

@@ -4,6 +4,7 @@ import json
 import signal
 import sys
 import warnings
+from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -46,8 +47,7 @@ def with_every_option(fail_at=None, **changes):
     loader = experiment.Stream(batches, fail_at)
     with warnings.catch_warnings(record=True) as caught:
         found = experiment.train(step, loader, 90, folder / "options", 2, mesh=mesh, **changes)
-    blocked = sum("block" in str(w.message) for w in caught)
-    return {"history": found["history"], "best": found["best"][0], "warnings": [len(caught), blocked]}
+    return {"history": found["history"], "best": found["best"][0], "warnings": [str(w.message) for w in caught]}
 
 
 EVERY_OPTION = experiment.make_job("ordinary", 90)
@@ -79,6 +79,10 @@ if phase == "first":
         train("preempted", first_state(), signalling_at(4, signal.SIGTERM) if index else BATCHES)
     except SystemExit as stop:
         report["stopped"] = [stop.code, ju.Checkpoints(folder / "preempted" / "checkpoints").steps()]
+
+    # Only the second process's clock says that a save is due.
+    train("clocked", first_state(), BATCHES, checkpoint_every=timedelta(microseconds=1 if index else 10**10), keep=None)
+    report["clocked"] = ju.Checkpoints(folder / "clocked" / "checkpoints").steps()
 
     # The loader fails in both processes, and then the writer in the first alone.
     for failure in ({"fail_at": 7}, {"writer": SimpleNamespace(write_scalars=lambda step, scalars: 1 / (step - 12))}):
