@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['dirichlet_partition', 'federated_grad', 'Client', 'federated_round']
 
-# %% ../nbs/04a_federated.ipynb #782507d0
+# %% ../nbs/04a_federated.ipynb #d794facd
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -43,8 +43,8 @@ from jaxutils._core.rows import (
     weighted_means,
 )
 from ._privacy.check import check_step, is_jitted, run_private
-from ._privacy.draws import Sampler, draws_in
-from ._privacy.mechanism import budget_of, private_gradient, stateless
+from ._privacy.draws import budget_of, draws_in
+from ._privacy.mechanism import private_gradient, stateless
 from .averages import RunningMean
 from .config import get_config
 from .grads import mean_grad
@@ -287,7 +287,7 @@ class Client(NamedTuple):
     weight: float = 1.0  # Its share of the average, on any scale; usually its number of examples
     step: int = 0  # The steps that it has taken, in all rounds
 
-# %% ../nbs/04a_federated.ipynb #7a9b6dec
+# %% ../nbs/04a_federated.ipynb #34617676
 def _train_locally(state: TrainState, client: Client, steps: int) -> tuple[Any, Client]:
     "What `client` sends back after `steps` steps from the server's `state`, and the client as it then is."
     first = int(client.step)
@@ -297,8 +297,8 @@ def _train_locally(state: TrainState, client: Client, steps: int) -> tuple[Any, 
     for step in range(first, first + steps):
         check_wrapping(local, batch=(batch := client.batches(step)))
         if private := check_step(jitted, local, batch):
-            private[0].require(first + steps - step, "A client's turn")
-            local, _ = run_private(jitted, local, batch, *private)
+            private.budget.require(first + steps - step, "A client's turn")
+            local, _ = run_private(jitted, local, batch, private)
         else:
             local, _ = (jitted if draws_in(batch) else client.step_fn)(local, batch)
     return _shared(local), client._replace(step=first + steps, key=local.key)
@@ -350,7 +350,7 @@ def _first_bad_leaf(state: TrainState, update: Any) -> str | None:
     bad = [name for name, flag in named_leaves(jax.device_get(_went_bad(_shared(state), update))) if flag]
     return min(bad, key=lambda name: not name.startswith("params"), default=None)
 
-# %% ../nbs/04a_federated.ipynb #f39704de
+# %% ../nbs/04a_federated.ipynb #e2c163a9
 def _check_round(state: Any, clients: Any, local_steps: Any) -> list[tuple[Client, int]]:
     "Each client with its number of steps. All is checked before any client trains."
     if not isinstance(state, TrainState):
@@ -378,9 +378,9 @@ def _check_round(state: Any, clients: Any, local_steps: Any) -> list[tuple[Clien
     turns = [(client, check_int("local_steps", count)) for client, count in zip(clients, counts, strict=True)]
     needed: Counter[Any] = Counter()
     for i, (client, steps) in enumerate(turns):  # so that no client spends its budget on a round that another ends
-        if isinstance(client.batches, Sampler):
-            needed[client.batches.budget] += steps
-            client.batches.budget.require(needed[client.batches.budget], f"clients[{i}]")
+        if budget := getattr(client.batches, "budget", None):
+            needed[budget] += steps
+            budget.require(needed[budget], f"clients[{i}]")
     return turns
 
 # %% ../nbs/04a_federated.ipynb #2601156c

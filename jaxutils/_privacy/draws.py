@@ -4,13 +4,11 @@
 
 # %% auto #0
 __all__ = ['NOISE', 'LOSS_KEY', 'HOW_TO_FOLLOW', 'Origin', 'is_sealed', 'Draw', 'PaddedDraw', 'GroupedDraw', 'is_draw',
-           'draws_in', 'Budget', 'words_for', 'seed_secret', 'Sampler']
+           'draws_in', 'words_for', 'seed_secret', 'ticket_words', 'make_draw', 'Budget', 'budget_of']
 
-# %% ../../nbs/internals/privacy/4_draws.ipynb #2c40616e
+# %% ../../nbs/internals/privacy/4_draws.ipynb #50ae2ab5
 import functools
 import hashlib
-import math
-import secrets
 import threading
 import uuid
 from collections.abc import Iterator
@@ -20,15 +18,18 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from .._core.checks import check_int, concrete
+from .._core.checks import concrete
 from .._core.rows import Grouped, Padded
-from .._core.sources import Units
-from .._files.processes import everywhere
-from .noise import secure_sample
-from .report import Segment, Terms
+from .segments import Segment, Terms, steps_left
 
-# %% ../../nbs/internals/privacy/4_draws.ipynb #5083d0e5
-NOISE, LOSS_KEY, _ID, _WORDS = slice(0, 8), slice(8, 10), slice(10, 12), 12  # a ticket's columns; the seal is last
+# %% ../../nbs/internals/privacy/4_draws.ipynb #8d289ad5
+NOISE, LOSS_KEY, _ID, _STEP, _WORDS = (
+    slice(0, 8),
+    slice(8, 10),
+    slice(10, 12),
+    12,
+    13,
+)  # a ticket's columns; the seal is last
 
 
 class Origin(NamedTuple):
@@ -57,12 +58,13 @@ def is_sealed(ticket: Any, mask: Any) -> Any:
 def _ticket(words: np.ndarray, mask: np.ndarray) -> np.ndarray:
     return np.column_stack([np.tile(words, (len(mask), 1)), _seals(words, mask)])
 
-# %% ../../nbs/internals/privacy/4_draws.ipynb #2975cae9
+# %% ../../nbs/internals/privacy/4_draws.ipynb #4571f05d
 class Draw:
     """A batch of `poisson_batches`.
 
     Attributes:
         plain: `Padded` or `Grouped`
+        noise: With bands, and only while its step runs
     """
 
     plain: Any  # `Padded` or `Grouped`
@@ -70,33 +72,37 @@ class Draw:
     mask: Any
     ticket: Any
     origin: Origin
+    noise: Any  # With bands, and only while its step runs
 
-    def __new__(cls, batch: Any, mask: Any, ticket: Any = None, origin: Origin | None = None) -> Any:
+    def __new__(cls, batch: Any, mask: Any, noise: Any = None, ticket: Any = None, origin: Any = None) -> Any:
         if origin is None:  # a library has rebuilt it as a named tuple
             return cls.plain(batch, mask)
         if isinstance(mask, np.ndarray) and isinstance(ticket, np.ndarray) and ticket.dtype == np.uint32:
             if ticket.shape == (origin.size, _WORDS + 1) and not (len(mask) == len(ticket) and is_sealed(ticket, mask)):
                 return cls.plain(batch, mask)
         draw = cls.plain.__new__(cls, batch, mask)
-        draw.ticket, draw.origin = ticket, origin
+        draw.noise, draw.ticket, draw.origin = noise, ticket, origin
         return draw
 
     def _replace(self, **changes: Any) -> Any:
         batch, mask = plain = self.plain(self.batch, self.mask)._replace(**changes)
         same = mask is self.mask or (concrete(mask) is not None and np.array_equal(mask, concrete(self.mask)))  # type: ignore[arg-type]
-        return type(self)(batch, mask, self.ticket, self.origin) if same else plain
+        return type(self)(batch, mask, self.noise, self.ticket, self.origin) if same else plain
 
     __replace__ = _replace
 
     def __reduce__(self) -> tuple:
-        return type(self), (self.batch, self.mask, self.ticket, self.origin)
+        return type(self), (self.batch, self.mask, None, self.ticket, self.origin)
+
+    def with_noise(self, noise: Any) -> Any:
+        return type(self)(self.batch, self.mask, noise, self.ticket, self.origin)
 
     def padded_to(self, size: int) -> Any:
         "This draw with more padding, for a mesh that does not divide it."
         rows = np.minimum(np.arange(size), self.origin.size - 1)
         batch, mask = jax.tree.map(lambda x: x[rows], self.batch), np.asarray(self.mask)[rows]
         mask[self.origin.size :] = False
-        return type(self)(batch, mask, _ticket(self.words(), mask), self.origin._replace(size=size))
+        return type(self)(batch, mask, None, _ticket(self.words(), mask), self.origin._replace(size=size))
 
     def words(self) -> np.ndarray:
         "The words of its ticket, on the host."
@@ -110,6 +116,10 @@ class Draw:
         "A name that tells nothing of its secret."
         return self.words()[_ID].tobytes().hex()
 
+    @property
+    def step(self) -> int:
+        return int(self.words()[_STEP])
+
 
 class PaddedDraw(Draw, Padded):  # type: ignore[misc]
     plain = Padded
@@ -119,15 +129,13 @@ class GroupedDraw(Draw, Grouped):  # type: ignore[misc]
     plain = Grouped
 
 
-for _kind in (PaddedDraw, GroupedDraw):
-    jax.tree_util.register_pytree_with_keys(
-        _kind,
-        lambda draw: (
-            [(jax.tree_util.GetAttrKey(x), getattr(draw, x)) for x in ("batch", "mask", "ticket")],
-            draw.origin,
-        ),
-        lambda origin, leaves, kind=_kind: kind(*leaves, origin),  # type: ignore[misc]
-    )
+def _children(draw: Draw) -> tuple[list[tuple[Any, Any]], Origin]:
+    names = "batch", "mask", "noise", "ticket"
+    return [(jax.tree_util.GetAttrKey(name), getattr(draw, name)) for name in names], draw.origin
+
+
+jax.tree_util.register_pytree_with_keys(PaddedDraw, _children, lambda origin, leaves: PaddedDraw(*leaves, origin))  # type: ignore[call-arg]
+jax.tree_util.register_pytree_with_keys(GroupedDraw, _children, lambda origin, leaves: GroupedDraw(*leaves, origin))  # type: ignore[call-arg]
 
 
 def is_draw(x: Any) -> bool:
@@ -138,7 +146,27 @@ def draws_in(batch: Any) -> list[Draw]:
     "The draws in a batch, which may be any tree."
     return list(filter(is_draw, jax.tree.leaves(batch, is_leaf=is_draw)))
 
-# %% ../../nbs/internals/privacy/4_draws.ipynb #d5fa7c14
+# %% ../../nbs/internals/privacy/4_draws.ipynb #519961c3
+def words_for(secret: bytes, purpose: str, count: int = 8) -> np.ndarray:
+    "32-bit words for one purpose. They tell nothing of the secret, nor of the words for another purpose."
+    return np.frombuffer(hashlib.blake2b(purpose.encode(), key=secret, digest_size=4 * count).digest(), "<u4")
+
+
+def seed_secret(seed: int | None) -> bytes:
+    "A secret that anyone can work out."
+    return hashlib.sha256(f"seed {seed}".encode()).digest()
+
+
+def ticket_words(secret: bytes, step: int) -> np.ndarray:
+    return np.append(words_for(secret, f"ticket {step}", _STEP), np.uint32(step))
+
+
+def make_draw(batch: Padded | Grouped, secret: bytes, step: int, origin: Origin) -> Draw:
+    "A batch that was sampled with `secret`, as a draw."
+    kind: Any = PaddedDraw if isinstance(batch, Padded) else GroupedDraw
+    return kind(*batch, None, _ticket(ticket_words(secret, step), batch.mask), origin)
+
+# %% ../../nbs/internals/privacy/4_draws.ipynb #ea6031df
 HOW_TO_FOLLOW = (
     "To train on, or to try other settings, make a new plan with plan_privacy(..., after=privacy_report(run_dir or "
     "plan)), whose epsilon counts both. Run it in a new run_dir, from a state with step=0"
@@ -154,6 +182,8 @@ class Budget:
         self.drawn: set[str] = set()
         self.served: set[str] = set()
         self.segments: dict[str, Segment] = {}
+        self._groups: np.ndarray | None = None
+        self.past: Any = None  # with bands: the noise of the last steps
         self._loose: Segment | None = None  # for steps outside any run
         self._lock = threading.RLock()
 
@@ -162,7 +192,7 @@ class Budget:
 
     def require(self, steps: int, who: str) -> None:
         "Refuse to begin more `steps` than are left."
-        left = max(self.terms.steps - sum(segment.steps for segment in self.segments.values()), 0)
+        left = max(steps_left(self.terms, self.segments.values()), 0)
         if self.terms.real and steps > left:
             raise ValueError(
                 f"{who} needs {steps} more of the plan's {self.terms.steps} steps, and it has {left} left. "
@@ -208,77 +238,19 @@ class Budget:
             known = self.segments.get(segment.id, segment)
             self.segments[segment.id] = known._replace(steps=known.steps + steps)
 
+    def groups(self, secret: bytes) -> np.ndarray:
+        "With bands: the key that puts each row into its group. The first draw's secret decides it."
+        with self._lock:
+            self._groups = words_for(secret, "groups", 4) if self._groups is None else self._groups
+        return self._groups
+
     def terms_for(self, draw: Draw) -> Terms:
         "The terms of a step on `draw`."
         theirs = draw.origin.terms
         return self.terms._replace(unit=theirs.unit, seeded=self.terms.seeded or theirs.seeded)
 
-# %% ../../nbs/internals/privacy/4_draws.ipynb #15e07246
-def words_for(secret: bytes, purpose: str, count: int = 8) -> np.ndarray:
-    "32-bit words for one purpose. They tell nothing of the secret, nor of the words for another purpose."
-    return np.frombuffer(hashlib.blake2b(purpose.encode(), key=secret, digest_size=4 * count).digest(), "<u4")
 
-
-def seed_secret(seed: int | None) -> bytes:
-    "A secret that anyone can work out."
-    return hashlib.sha256(f"seed {seed}".encode()).digest()
-
-
-def _fresh_secret(terms: Terms, step: int) -> bytes:
-    turn = f"step {step} of a plan with {terms.numbers()}"
-    turns = [str(answer).partition("|") for answer in everywhere(lambda: f"{turn}|{secrets.token_hex(32)}")]
-    if any(theirs != turn for theirs, *_ in turns):
-        raise ValueError(
-            f"This process is out of turn: it draws {turn}, and another does not. "
-            "All processes must call batches(step) together, in the same order and from one thread"
-        )
-    return bytes.fromhex(turns[0][2])
-
-
-def _sample(terms: Terms, key: np.ndarray) -> np.ndarray:
-    "The rows or users of one step, ascending."
-    size, rate = terms.num_examples, terms.batch_size / terms.num_examples
-    if terms.secure:
-        return secure_sample(key, size, rate)
-    rng = np.random.default_rng(key)
-    return np.sort(rng.choice(size, int(rng.binomial(size, rate)), replace=False, shuffle=False))
-
-
-def _padded_size(count: int, terms: Terms) -> int:
-    "The first size to hold `count` rows, among sizes two standard deviations apart that split evenly over devices."
-    unit = math.lcm(8, jax.device_count())
-    deviation = math.sqrt(terms.batch_size * (1 - terms.batch_size / terms.num_examples))
-    first, gap = (unit * max(math.ceil(rows / unit), 1) for rows in (terms.batch_size + deviation, 2 * deviation))
-    return first + gap * math.ceil(max(count - first, 0) / gap)
-
-# %% ../../nbs/internals/privacy/4_draws.ipynb #19c32c06
-class Sampler:
-    "What `poisson_batches` returns."
-
-    def __init__(self, budget: Budget, units: Units, terms: Terms | None = None) -> None:
-        self.budget, self._units, self._terms = budget, units, terms or budget.terms._replace(unit=units.name)
-        self._last = threading.local()
-        budget.units.add(units.name)
-
-    def __reduce__(self) -> tuple:  # without the last draw
-        return Sampler, (self.budget, self._units, self._terms)
-
-    def __call__(self, step: int) -> Any:
-        if (step := check_int("step", step, 0)) >= self._terms.steps:
-            raise ValueError(
-                f"step {step} is past the plan, whose budget covers {self._terms.steps} steps, counted from 0. "
-                + HOW_TO_FOLLOW
-            )
-        if self._terms.seeded:
-            return self._draw(seed_secret(self.budget.seed), step)
-        if getattr(self._last, "step", None) != step or self._last.draw.id in self.budget.served:
-            self._last.step, self._last.draw = step, self._draw(_fresh_secret(self._terms, step), step)
-            self.budget.drawn.add(self._last.draw.id)
-        return self._last.draw
-
-    def _draw(self, secret: bytes, step: int) -> Draw:
-        chosen = _sample(self._terms, words_for(secret, f"batch {step}"))
-        origin = Origin(self._terms, _padded_size(len(chosen), self._terms), self.budget.terms.plan)
-        rows, mask = self._units.take(chosen, np.random.default_rng(words_for(secret, f"rows {step}")), origin.size)
-        ticket = _ticket(words_for(secret, f"ticket {step}", _WORDS), mask)
-        return (PaddedDraw if self._units.name == "row" else GroupedDraw)(rows, mask, ticket, origin)
+def budget_of(plan: Any) -> Budget:
+    if not isinstance(budget := getattr(plan, "_budget", None), Budget):
+        raise TypeError(f"plan must come from plan_privacy, got {type(plan).__name__}")
+    return budget
