@@ -69,6 +69,18 @@ def test_a_stored_integer_that_would_wrap_is_refused():
         ju.init_state(0.0, optax.sgd(1.0), model_state={"since": np.int64(2**40)})
 
 
+def test_a_private_run_refuses_a_wide_integer_only_if_it_is_read():
+    def run(leaf):
+        plan, sgd = ju.plan_privacy(8, 8, 2, noise_mult=1.0, delta=1e-5), optax.sgd(0.1)
+        step = ju.make_step(ju.private_grad(lambda w, batch, key: w * batch[leaf], plan, 1.0), sgd)
+        draws = ju.poisson_batches({"id": np.arange(8) + 2**40, "x": np.ones(8)}, plan)
+        return ju.fit(step, ju.init_state(1.0, sgd), draws, 2, progress=False)[0]
+
+    with pytest.raises(ValueError, match=r"leaf '.*id' do not fit"):
+        run("id")
+    assert run("x").step == 2
+
+
 def test_settings_of_one_name_are_told_apart():
     parts = {name: optax.inject_hyperparams(optax.sgd)(rate) for name, rate in [("body", 0.5), ("head", 0.25)]}
     optimizer = optax.named_chain(*parts.items())

@@ -34,7 +34,7 @@ def _flow_of(fn: Callable[..., Any], args: tuple[Any, ...], suspects: list[int],
     examples = {i: 0 if type(leaves[i]) is int else leaves[i] for i in suspects}  # JAX refuses a wide Python integer
     return follow(trace_call(call, examples)[0], [Marks({i}) for i in sorted(suspects)], rule)
 
-# %% ../../nbs/internals/core/7a_guards.ipynb #c28e4650
+# %% ../../nbs/internals/core/7a_guards.ipynb #694adbbb
 class WrapCheck:
     "Refuses integers that JAX would wrap, if `fn` reads them. Without an `fn`, all count as read."
 
@@ -47,10 +47,10 @@ class WrapCheck:
         wide = [i for i, x in enumerate(leaves) if isinstance(x, np.ndarray | np.integer | int) and is_too_wide(x)]
         if not wide or (structure, *wide) in self.harmless:
             return
-        read = wide
+        read, arrays = wide, [i for i, x in enumerate(leaves) if isinstance(x, np.ndarray | jax.Array)]
         if (fn := self.fn) is not None:
             with contextlib.suppress(*ONLY_EAGER, OverflowError):
-                flow = _flow_of(lambda *rest: fn(*leading, *rest), tuple(trees.values()), wide)
+                flow = _flow_of(lambda *rest: fn(*leading, *rest), tuple(trees.values()), [*{*wide, *arrays}])
                 read = [i for i in wide if i in flow.escaped.union(*flow.results)]
         if read:
             labels = [leaf_label(argument, name) for argument, tree in trees.items() for name, _ in named_leaves(tree)]
