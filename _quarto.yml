@@ -46,6 +46,7 @@ website:
           - benchmarks/clipping_cases.ipynb
           - benchmarks/opacus.ipynb
           - benchmarks/noise.ipynb
+          - benchmarks/bands.ipynb
           - benchmarks/federated.ipynb
       - section: Internals
         contents:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['dirichlet_partition', 'federated_grad', 'Client', 'federated_round']
 
-# %% ../nbs/04a_federated.ipynb #d794facd
+# %% ../nbs/04a_federated.ipynb #1ae62bd0
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -42,7 +42,7 @@ from jaxutils._core.rows import (
     one_mask,
     weighted_means,
 )
-from ._privacy.check import check_step, is_jitted, run_private
+from ._privacy.check import check_step, is_jitted, run_private, wrap_check
 from ._privacy.draws import budget_of, draws_in
 from ._privacy.mechanism import private_gradient, stateless
 from .averages import RunningMean
@@ -287,13 +287,13 @@ class Client(NamedTuple):
     weight: float = 1.0  # Its share of the average, on any scale; usually its number of examples
     step: int = 0  # The steps that it has taken, in all rounds
 
-# %% ../nbs/04a_federated.ipynb #34617676
+# %% ../nbs/04a_federated.ipynb #ef1e1a2b
 def _train_locally(state: TrainState, client: Client, steps: int) -> tuple[Any, Client]:
     "What `client` sends back after `steps` steps from the server's `state`, and the client as it then is."
     first = int(client.step)
     local = state._replace(step=jnp.asarray(first, jnp.result_type(state.step)), key=client.key)
     jitted = client.step_fn if is_jitted(client.step_fn) else jax.jit(client.step_fn)
-    check_wrapping = WrapCheck(jitted)
+    check_wrapping = wrap_check(jitted)
     for step in range(first, first + steps):
         check_wrapping(local, batch=(batch := client.batches(step)))
         if private := check_step(jitted, local, batch):

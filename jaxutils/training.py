@@ -6,7 +6,7 @@
 __all__ = ['fit', 'repeat_epochs', 'plateaued', 'get_cosine_lr_schedule', 'track_ema', 'ema_params', 'TrainState', 'init_state',
            'make_step', 'evaluate', 'predict']
 
-# %% ../nbs/04_training.ipynb #678f6ea3
+# %% ../nbs/04_training.ipynb #7c458c0f
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from datetime import timedelta
@@ -27,6 +27,7 @@ from jaxutils._core.checks import (
 )
 from ._core.guards import WrapCheck
 from ._files.processes import everywhere
+from ._privacy.check import wrap_check
 from ._run.feeding import Epochs, Feed, Marks, length_of
 from ._run.history import Packed, Plateau, direction
 from jaxutils._run.placement import (
@@ -46,7 +47,7 @@ from .trees import ema, tf1_ema
 # %% ../nbs/04_training.ipynb #3cb355ef
 _all_ = ["TrainState", "init_state", "make_step", "evaluate", "predict"]
 
-# %% ../nbs/04_training.ipynb #919d8d09
+# %% ../nbs/04_training.ipynb #c6c3ee9e
 def fit(
     step: Callable[[Any, Any], tuple[Any, Any]],  # From `make_step`, or your own: it must add 1 to `state.step`
     state: TrainState,  # Where to start if `run_dir` has no checkpoint; it stays usable
@@ -96,7 +97,7 @@ def fit(
         The last state, and a row every `log_every` steps and at the last
     """
     _check_fit(step, state, batches, steps)
-    home, split, check_integers = mesh_of(state, mesh), batch_splitter(mesh), WrapCheck(step)
+    home, split, check_integers = mesh_of(state, mesh), batch_splitter(mesh), wrap_check(step)
     state, feed = place_on_mesh(strongly_typed(state), home), Feed(batches, steps)
     step = step.for_the_loop(state, home) if isinstance(step, Step) else step
     run = _FedRun(

@@ -1,7 +1,5 @@
 """Correlated noise: its strategy and accounting beside jax_privacy, the noise that a run adds, and its past."""
 
-import pickle
-
 import chex
 import cloudpickle
 import dp_accounting as dp
@@ -11,7 +9,7 @@ import numpy as np
 import optax
 import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
-from jax_privacy import accounting
+from jax_privacy.experimental import accounting
 from jax_privacy.matrix_factorization import toeplitz
 
 import jaxutils as ju
@@ -98,7 +96,7 @@ def test_fit_and_rounds_carry_one_noise_on_and_store_none_of_it(tmp_path):
     with ju.Run(state, 5, **options) as run:
         for i in run:
             run.apply(lambda state, draw: step(state, jax.tree.map(halve_floats, draw)), batches(i))
-    assert len(cloudpickle.dumps((plan, step, batches))) < 4 * SIZE > len(pickle.dumps(batches(5)))
+    assert np.array(budget_of(plan).past.noise[0][0]).tobytes()[:64] not in cloudpickle.dumps((plan, step, batches))
     ju.fit(step, run.state, batches, 8, run_dir=tmp_path, keep=1, **options)
     assert_banded(sums, plan)
     assert sum(path.stat().st_size for path in tmp_path.rglob("*")) < 1.9 * 4 * SIZE and not budget_of(plan).past.noise

@@ -362,5 +362,5 @@ def test_a_report_as_plain_values(folder):
     report = ju.privacy_report(make_plan(secure=True))
     card = json.loads(json.dumps(report.to_dict(), allow_nan=False))
     assert isinstance(report, ju.PrivacyReport) and (card["epsilon"], card["steps"]) == (report.epsilon, 10)
-    assert card["runs"] == [{"num_examples": 100, "batch_size": 1, "noise_mult": 5.0, "secure": True, "steps": 10}]
+    assert card["runs"] == [dict(num_examples=100, batch_size=1, noise_mult=5.0, secure=True, bands=1, steps=10)]
     assert ju.privacy_report(make_plan(noise_mult=0.0)).to_dict()["epsilon"] is None

@@ -235,6 +235,36 @@ def test_make_step_checks_a_gradient_function_of_one_s_own_also_under_jit():
     for wrap in (jax.jit, lambda step: step):
         with pytest.raises(ValueError, match="metric 'rows'"):
             wrap(ju.make_step(grad_fn, SGD))(STATE, BATCHES(0))
+    with pytest.raises(ValueError, match="metric 'rows'"):
+        ju.fit(ju.make_step(grad_fn, SGD), STATE, BATCHES, 1)
+
+
+@pytest.mark.parametrize("bands", [1, 2])
+def test_a_plain_step_may_carry_wide_integers_that_it_does_not_read(bands):
+    plan = ju.plan_privacy(8, 1, 4, noise_mult=9.0, delta=1e-5, bands=bands)
+    batches = ju.poisson_batches({"x": np.ones(8, np.float32), "id": np.full(8, 2**40)}, plan)
+
+    def reading(name):
+        grad_fn = ju.private_grad(lambda w, rows, key: w[0] * rows[name], plan, 1.0)
+        return stepping(lambda w, draw: grad_fn(w, draw, KEY).grads)
+
+    with pytest.raises(ValueError, match="batch.id"), ju.Run(STATE, 1) as run:
+        for i in run:
+            run.apply(reading("id"), batches(i))
+    assert ju.fit(reading("x"), STATE, batches, 1)[0].step == 1
+
+
+def test_text_and_numpy_leaves_that_a_private_step_leaves_alone_pass_through():
+    def step(state, draw):
+        return state | {"w": state["w"] - noisy(state["w"], draw)}, {}
+
+    given = {"w": jnp.zeros(2), "name": "first", "visits": np.full(2, 2**40), "ids": np.array(["a"]), "round": 3}
+    with ju.Run(given, 2) as run:
+        for i in run:
+            run.apply(step, BATCHES(i))
+            run.state["visits"] += 1
+    assert (run.state["name"], run.state["ids"], type(run.state["round"])) == ("first", ["a"], int)
+    assert run.state["visits"].tolist() == [2**40 + 2] * 2 and run.state["w"].any()
 
 
 def test_the_program_that_was_checked_is_the_one_that_runs():

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['recorded_segments', 'Ledger']
 
-# %% ../../nbs/internals/privacy/8_ledger.ipynb #ef1ccf3a
+# %% ../../nbs/internals/privacy/8_ledger.ipynb #eccf8c4d
 import functools
 import math
 import uuid
@@ -22,7 +22,7 @@ from .._core.checks import warn
 from .._files.atomic import write_atomically
 from .._files.json_text import read_rows
 from .._files.processes import on_first, process_and_count
-from .check import check_step, is_jitted, run_private, untraceable
+from .check import check_step, is_jitted, run_private, untraceable, wrap_check
 from .draws import HOW_TO_FOLLOW, Budget, Draw, draws_in, is_draw
 from jaxutils._privacy.segments import (
     LEDGER_FILE,
@@ -113,7 +113,7 @@ def _replayed(segments: Sequence[Segment], step: int) -> list[Segment]:
 def _private_steps(segments: Sequence[Segment]) -> int:
     return sum(segment.steps for segment in segments if segment.terms)
 
-# %% ../../nbs/internals/privacy/8_ledger.ipynb #4c0a1c64
+# %% ../../nbs/internals/privacy/8_ledger.ipynb #12f2a0a6
 @jax.tree_util.register_static
 @dataclass(frozen=True)
 class _Aside:
@@ -139,7 +139,7 @@ def _put_back(tree: Any, state: Any) -> Any:
     return jax.tree.map(restored, tree, is_leaf=lambda x: isinstance(x, _Aside))
 
 
-def _program(step: _Aside) -> Any:
+def _program(step: _Aside) -> tuple[Any, Callable]:
     def run(state: Any, batch: Any) -> Any:
         state, batch = _put_back((state, batch), None)
         places = {id(x): i for i, x in enumerate(jax.tree.leaves(state))}
@@ -149,9 +149,9 @@ def _program(step: _Aside) -> Any:
             raise untraceable(error) from error
         return jax.tree.map(lambda x: _Aside(places[id(x)]) if id(x) in places else _set_aside(x), result)
 
-    return jax.jit(run)
+    return jax.jit(run), wrap_check(run)
 
-# %% ../../nbs/internals/privacy/8_ledger.ipynb #dccb74f0
+# %% ../../nbs/internals/privacy/8_ledger.ipynb #c6e5ca77
 class Ledger:
     "The privacy of one run. Every process makes one, and calls it in the same order."
 
@@ -171,7 +171,9 @@ class Ledger:
         args, found, as_it_is = (state, batch), None, True
         if draws := draws_in(batch):
             if not (as_it_is := is_jitted(step) and all(isinstance(x, jax.Array) for x in jax.tree.leaves(state))):
-                step, args = self._program(_set_aside(step)), jax.tree.map(_set_aside, args, is_leaf=is_draw)
+                step, check_integers = self._program(_set_aside(step))
+                args = jax.tree.map(_set_aside, args, is_leaf=is_draw)
+                check_integers(args[0], batch=args[1])
             found = check_step(step, *args)
         if not found:
             self._admit_ordinary(take)

@@ -176,7 +176,7 @@ def to_host(x: Any) -> Any:
     whole = x.is_fully_addressable or x.is_fully_replicated
     return np.asarray(x) if whole else multihost_utils.process_allgather(x, tiled=True)
 
-# %% ../../nbs/internals/run/3_placement.ipynb #a7bb7da7
+# %% ../../nbs/internals/run/3_placement.ipynb #206a9af3
 class Step:
     "`jax.jit(fn)`, with the form of it that the loop compiles."
 
@@ -184,7 +184,7 @@ class Step:
         self._jitted = jitted = jax.jit(fn, inline=True)
 
         def step(state: Any, batch: Any) -> tuple[Any, Any]:
-            state, metrics = jitted(state, batch)
+            state, metrics = checked_call(jitted, state, batch)  # while the metrics still have their names
             return state, pack_metrics(metrics)
 
         self._packing, self._check = step, WrapCheck(jitted)

@@ -63,8 +63,10 @@ def whole_step(case: Case, optimizer: optax.GradientTransformation, private: boo
     loss_fn, params, batch = case
     grad_fn, rows = ju.mean_grad(loss_fn), len(batch[0])
     if private:
-        plan = ju.plan_privacy(100 * rows, rows, 1000, noise_mult=1.0, delta=1e-6)
-        grad_fn, batch = ju.private_grad(loss_fn, plan, CLIP), ju.Padded(batch, np.ones(rows, bool))
+        # A draw of all the rows. It would be padded to a multiple of 8, so a smaller batch is made by hand.
+        plan = ju.plan_privacy(rows, rows, 1000, noise_mult=30.0, delta=1e-6, seed=0 if rows % 8 else None)
+        batch = ju.Padded(batch, np.ones(rows, bool)) if rows % 8 else ju.poisson_batches(batch, plan)(0)
+        grad_fn, batch = ju.private_grad(loss_fn, plan, CLIP), jax.device_put(batch)
     step = jax.jit(ju.make_step(grad_fn, optimizer), donate_argnums=0)
     states = [ju.init_state(jax.tree.map(jax.numpy.copy, params), optimizer)]
 
