@@ -137,7 +137,7 @@ def _restore_newest(directory: Location, like: Any) -> tuple[int, Any]:
             damaged.append(step)
     raise FileNotFoundError(f"No checkpoint in {shown}" + (f" but the damaged steps {damaged}" if damaged else ""))
 
-# %% ../nbs/01b_checkpoints.ipynb #5c33c5fc
+# %% ../nbs/01b_checkpoints.ipynb #125c43af
 class Checkpoints:
     """A folder of saved trees, one for each step, of which the newest few are kept.
 
@@ -235,8 +235,11 @@ class Checkpoints:
         """
         self.wait()
         if step is None:
-            on_first(self.steps)
-            return _restore_newest(self.directory, like)
+            try:
+                return _restore_newest(self.directory, like)
+            except FileNotFoundError:
+                on_first(self.steps)  # which knows a run folder
+                raise
         step = check_int("step", step, 0)
         if step not in (steps := on_first(self.steps)):
             raise FileNotFoundError(f"No step {step} in {printable(self.directory)}, which has {steps}")

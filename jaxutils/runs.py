@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Run']
 
-# %% ../nbs/03e_runs.ipynb #264fbfb3
+# %% ../nbs/03e_runs.ipynb #033c36fc
 import functools
 import logging
 import math
@@ -23,9 +23,9 @@ from ._core.checks import check_int, printable, warn
 from ._core.metrics import flat_row, numbers_of
 from ._files.processes import everywhere, on_first
 from ._privacy.ledger import Ledger
-from ._run.comparing import check_finite, config_values, count_not_finite, differ, plain_value
+from ._run.comparing import check_finite, config_values, count_not_finite, differ, plain_value, tree_digest
 from ._run.folder import Best, RunFolder, model_state_of
-from ._run.history import Packed, Plateau, Window, check_scored, direction, flat_metrics
+from ._run.history import Plateau, Window, check_scored, direction, flat_metrics
 from ._run.placement import copy_tree, mesh_of
 from ._run.signals import Signals, progress_bar, watched_screen
 from ._storage.encoding import encode_tree
@@ -88,7 +88,7 @@ def _extend_row(row: dict[str, Any], extra: Any, complain: Callable[[str], None]
         row |= {f"train/{name}": row.pop(name) for name in both}
     row |= extra
 
-# %% ../nbs/03e_runs.ipynb #89e4fb18
+# %% ../nbs/03e_runs.ipynb #4c8294e2
 class Run:
     """The life of a training loop: its step count, history, checkpoints, best state, signals and privacy ledger.
 
@@ -114,6 +114,7 @@ class Run:
     state: Any  # The newest state that was recorded
     step: int  # How many steps that has taken
     history: list[dict[str, Any]]  # A row every `log_every` steps, and at the last
+    _packed = False  # whether the step is one that `fit` has compiled
 
     def __init__(
         self,
@@ -210,7 +211,7 @@ class Run:
         self._check_pass()
         if (result := self._take(step, batch)) is None:  # lost steps have used up the privacy budget
             self._in_pass = False
-        elif not isinstance(result, tuple | list) or len(result) != 2:
+        elif not self._packed and not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError(f"step must return (state, metrics), got {type(result).__name__}")
         else:
             self._accept(*result)
@@ -224,7 +225,7 @@ class Run:
 
     def _accept(self, state: Any, metrics: Any) -> None:
         recorded = None
-        if type(metrics) is not Packed:
+        if not self._packed:
             recorded = jax.tree.flatten(state)
             metrics = flat_metrics(metrics, recorded[0])
         self.state, self.step, self._recorded, self._in_pass = state, self.step + 1, recorded, False
@@ -243,7 +244,7 @@ class Run:
         "Do what is due after this step."
         if self.step == self._first + 1:
             self._signals.hold_child_errors()
-            self._check_frozen()
+            self._check_resumable()
         if len(self._unread) > 2048:  # rows are far apart: free the older half, which the device has long finished
             self._read(1024)
         if self.step % self._log_every == 0:
@@ -317,7 +318,15 @@ class Run:
         "What must stay finite: all that is saved, and without a folder the parameters."
         return {"params": state.params} if self._folder is None and hasattr(state, "params") else state
 
-    def _check_frozen(self) -> None:
+    def _check_resumable(self) -> None:
+        "Refuse a state that its checkpoint would not give back."
+        if self._folder and self._together:
+            on_host = [x for x in jax.tree.leaves(self.state) if not isinstance(x, jax.Array)]
+            if len(set(everywhere(lambda: tree_digest(on_host)))) > 1:
+                raise ValueError(
+                    "The state's NumPy arrays or numbers differ between the processes, and only those of process 0 "
+                    "would be saved. Keep each process's part in a JAX array that is sharded over the hosts."
+                )
         if self._folder and not self._whole and differ(model_state_of(self.state), self._frozen):
             raise ValueError(
                 "The step changed model_state, so a checkpoint without it could not be resumed. "
@@ -335,7 +344,7 @@ class Run:
             self._folder.wait()
         if self._folder.saved != self.step:
             self._catch_up()
-            self._check_frozen()
+            self._check_resumable()
             check_finite(self.state, self._not_finite, self.step)
             self._before_checkpoint()
             self._folder.save(self.step, self.state, self._window, len(self.history), not self._ledger.private, wait)

@@ -6,7 +6,7 @@
 __all__ = ['fit', 'repeat_epochs', 'plateaued', 'get_cosine_lr_schedule', 'track_ema', 'ema_params', 'TrainState', 'init_state',
            'make_step', 'evaluate', 'predict']
 
-# %% ../nbs/04_training.ipynb #7c458c0f
+# %% ../nbs/04_training.ipynb #4914f68f
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from datetime import timedelta
@@ -29,7 +29,7 @@ from ._core.guards import WrapCheck
 from ._files.processes import everywhere
 from ._privacy.check import wrap_check
 from ._run.feeding import Epochs, Feed, Marks, length_of
-from ._run.history import Packed, Plateau, direction
+from ._run.history import Plateau, direction
 from jaxutils._run.placement import (
     Step,
     batch_splitter,
@@ -47,7 +47,7 @@ from .trees import ema, tf1_ema
 # %% ../nbs/04_training.ipynb #3cb355ef
 _all_ = ["TrainState", "init_state", "make_step", "evaluate", "predict"]
 
-# %% ../nbs/04_training.ipynb #c6c3ee9e
+# %% ../nbs/04_training.ipynb #0c1f20f0
 def fit(
     step: Callable[[Any, Any], tuple[Any, Any]],  # From `make_step`, or your own: it must add 1 to `state.step`
     state: TrainState,  # Where to start if `run_dir` has no checkpoint; it stays usable
@@ -97,28 +97,29 @@ def fit(
         The last state, and a row every `log_every` steps and at the last
     """
     _check_fit(step, state, batches, steps)
-    home, split, check_integers = mesh_of(state, mesh), batch_splitter(mesh), wrap_check(step)
+    home, split, wraps = mesh_of(state, mesh), batch_splitter(mesh), wrap_check(step)
     state, feed = place_on_mesh(strongly_typed(state), home), Feed(batches, steps)
-    step = step.for_the_loop(state, home) if isinstance(step, Step) else step
+    if packed := isinstance(step, Step):
+        step = step.for_the_loop(state, home)
     run = _FedRun(
-        feed, home, state, steps, run_dir=run_dir, checkpoint_every=checkpoint_every, keep=keep, log_every=log_every,
-        on_log=on_log, writer=writer, config=config, progress=progress, stop_when=stop_when, keep_best=keep_best,
-        best_mode=best_mode, max_bad_steps=max_bad_steps, save_model_state=save_model_state, background=background,
+        feed, home, packed, state, steps, run_dir=run_dir, checkpoint_every=checkpoint_every, keep=keep,
+        log_every=log_every, on_log=on_log, writer=writer, config=config, progress=progress, stop_when=stop_when,
+        keep_best=keep_best, best_mode=best_mode, max_bad_steps=max_bad_steps, save_model_state=save_model_state,
+        background=background,
     )  # fmt: skip
     del state  # the run has it, and will drop it for a copy
     with run:
         run.wind_forward(step, split)
         for _ in run:
-            batch = feed.next()
-            check_integers(run.state, batch=batch)
+            batch = feed.next(check_integers=lambda batch: wraps(run.state, batch=batch))
             run.apply(step, split(batch))
     return run.state, run.history
 
-# %% ../nbs/04_training.ipynb #4e2eda5c
+# %% ../nbs/04_training.ipynb #ab7b4696
 class _FedRun(Run):
-    def __init__(self, feed: Feed, home: Mesh | None, state: Any, steps: int, **options: Any) -> None:
+    def __init__(self, feed: Feed, home: Mesh | None, packed: bool, state: Any, steps: int, **options: Any) -> None:
         super().__init__(state, steps, **options)
-        self._feed, self._home, self._layout = feed, home, outline_of(state)
+        self._feed, self._home, self._packed, self._layout = feed, home, packed, outline_of(state)
         self._marks: Marks | None = None
 
     def wind_forward(self, step: Any, split: Callable[[Any], Any]) -> None:
@@ -138,7 +139,7 @@ class _FedRun(Run):
             return self._ledger.apply(step, self.state, batch)
         with within_mesh(self._home):
             result = self._ledger.apply(step, self.state, batch)
-        if result is None or isinstance(result[1], Packed):  # `for_the_loop` has pinned the layout
+        if result is None or self._packed:  # `for_the_loop` has pinned the layout
             return result
         return place_on_mesh(result[0], self._home, like=self._layout), result[1]
 

@@ -95,6 +95,10 @@ def test_they_agree_on_a_save_by_the_clock(job):
     assert [host["clocked"] for host in job[1]] == [[1, 3, 6, 9, 12]] * 2
 
 
+def test_buffers_that_one_checkpoint_cannot_hold_are_refused_at_once(job):
+    assert [host["buffers"] for host in job[1]] == [[1, True]] * 2
+
+
 def test_a_refusal_reaches_both(job):
     assert all("'rate' was 1 and is now 2" in host["refusal"] for host in job[1])
 

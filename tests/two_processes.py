@@ -84,6 +84,13 @@ if phase == "first":
     train("clocked", first_state(), BATCHES, checkpoint_every=timedelta(microseconds=1 if index else 10**10), keep=None)
     report["clocked"] = ju.Checkpoints(folder / "clocked" / "checkpoints").steps()
 
+    try:
+        with ju.Run({"buffer": np.zeros(2)}, 9, run_dir=folder / "buffers") as run:
+            for _ in run:
+                run.record({"buffer": run.state["buffer"] + index}, {})
+    except ValueError as error:
+        report["buffers"] = [run.step, "differ between the processes" in str(error)]
+
     # The loader fails in both processes, and then the writer in the first alone.
     for failure in ({"fail_at": 7}, {"writer": SimpleNamespace(write_scalars=lambda step, scalars: 1 / (step - 12))}):
         try:

@@ -270,7 +270,7 @@ class Marks:
         for old in self.steps[: -self.keep - 1] if self.keep else []:
             self._remove(old)
 
-# %% ../../nbs/internals/run/6_feeding.ipynb #fa47ed30
+# %% ../../nbs/internals/run/6_feeding.ipynb #7bd74264
 class Feed:
     "The batches of a run of `steps` steps. Call `seek`, and then `next` for each step."
 
@@ -310,8 +310,8 @@ class Feed:
         self.position, self.failed = self.position + 1, False
         return batch
 
-    def next(self) -> Any:
-        return take_batch(self._read(), self._copy)
+    def next(self, check_integers: Callable[[Any], Any] = id) -> Any:
+        return take_batch(self._read(), self._copy, check_integers)
 
     def sample(self) -> Any:
         "In place of `seek`, for a run that takes no step: the first batch, or `None` if there is none to be had."

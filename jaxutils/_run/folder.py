@@ -129,7 +129,7 @@ def _regrown(like: Any, saved: Any, kinds: dict[str, str], path: tuple[Any, ...]
         return jax.tree.unflatten(node, [parts[key] for key in own])
     return type(saved)(parts) if isinstance(saved, dict) else type(saved)(parts.values())
 
-# %% ../../nbs/internals/run/5_folder.ipynb #19626a61
+# %% ../../nbs/internals/run/5_folder.ipynb #7c3acee2
 def model_state_of(state: Any) -> Any:
     return state.get("model_state") if isinstance(state, dict) else getattr(state, "model_state", None)
 
@@ -183,6 +183,10 @@ def _as_stored(path: Any, like: Any, saved: dict[str, Any]) -> Any:
     return like.update(dtype=dtype) if dtype in (jnp.float16, jnp.bfloat16) else like
 
 
+def _widened(x: Any, like: Any) -> Any:
+    return x.astype(like.dtype) if isinstance(x, jax.Array) and x.dtype != like.dtype else x
+
+
 def read_state(
     restore: Callable[[Any], Any], folder: Location, record: dict[str, Any], like: Any, run: Location
 ) -> Any:
@@ -200,9 +204,7 @@ def read_state(
         template = _regrown(template, saved_outline(folder), record["kinds"])
     state = restore(template)
     if record.get("older"):
-        state = jax.tree.map(
-            lambda x, y: x.astype(y.dtype) if isinstance(y, jax.Array) and x.dtype != y.dtype else x, state, like
-        )
+        state = jax.tree.map(_widened, state, like)
     return with_model_state(state, copy_tree(weights)) if left_out else state
 
 # %% ../../nbs/internals/run/5_folder.ipynb #01531c67

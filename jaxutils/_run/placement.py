@@ -106,20 +106,26 @@ def outline_of(tree: Any) -> Any:
 
     return jax.tree.map(outline, tree)
 
-# %% ../../nbs/internals/run/3_placement.ipynb #54e80b36
+# %% ../../nbs/internals/run/3_placement.ipynb #1185cfbb
 def _is_tensor(x: Any) -> bool:
     return not isinstance(x, np.ndarray | jax.Array) and (hasattr(x, "_numpy") or hasattr(x, "numpy"))
 
 
-def take_batch(batch: Any, copy: bool = True) -> Any:
-    "A batch that no longer depends on its loader."
-    leaves, structure = jax.tree.flatten(batch)
+def take_batch(batch: Any, copy: bool = True, check_integers: Callable[[Any], Any] = id) -> Any:
+    "A batch that no longer depends on its loader. If it has integers that might not fit, they are checked."
+    leaves, structure = jax.tree_util.tree_flatten(batch)
+    wide = False
     for i, x in enumerate(leaves):
-        if type(x) is not np.ndarray and _is_tensor(x):
-            leaves[i] = x = tf_to_numpy(x)
-        if copy and isinstance(x, np.ndarray):
-            leaves[i] = x.copy()
-    return jax.tree.unflatten(structure, leaves)
+        if type(x) is not np.ndarray:
+            leaves[i] = x = tf_to_numpy(x) if _is_tensor(x) else x
+            if not isinstance(x, np.ndarray):
+                wide = wide or isinstance(x, int | np.integer)
+                continue
+        leaves[i], wide = x.copy() if copy else x, wide or (x.itemsize == 8 and x.dtype.kind in "iu")
+    batch = jax.tree_util.tree_unflatten(structure, leaves)
+    if wide:
+        check_integers(batch)
+    return batch
 
 # %% ../../nbs/internals/run/3_placement.ipynb #af5ee1ff
 def pad_to(batch: Any, size: int) -> Any:
