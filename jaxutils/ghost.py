@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['clipped_grad_sum', 'explain_clipping']
 
-# %% ../nbs/02b_ghost.ipynb #c142efb2
+# %% ../nbs/02b_ghost.ipynb #f4e39a04
 from collections.abc import Callable
 from typing import Any
 
@@ -16,9 +16,10 @@ from jax.typing import ArrayLike
 from ._clipping.clipped_sum import clip_and_sum
 from ._clipping.diagnosis import check_examples, leaf_costs
 from ._core.checks import Table, check_function, check_int, check_number, named_leaves
+from ._core.guards import WrapCheck, refusing_frozen_keys
 from ._core.rows import check_params, count_rows
 
-# %% ../nbs/02b_ghost.ipynb #9318ba72
+# %% ../nbs/02b_ghost.ipynb #e3aec8f7
 def clipped_grad_sum(
     loss_fn: Callable[..., Any],  # `loss_fn(params, batch, key)`, with `model_state` fourth if there is one
     clip: ArrayLike,  # The bound on the L2 norm of each example's gradient, at least 0
@@ -38,11 +39,13 @@ def clipped_grad_sum(
     check_function("loss_fn", loss_fn)
     check_number("clip", clip)
     microbatches = check_int("microbatches", microbatches)
-    compiled = jax.jit(lambda *args: clip_and_sum(loss_fn, clip, microbatches, *args)[:2])
+    compiled = jax.jit(lambda *args: clip_and_sum(refusing_frozen_keys(loss_fn), clip, microbatches, *args)[:2])
+    check_wrapping = WrapCheck(compiled)
 
     def clipped(params: Any, batch: Any, key: Any, model_state: Any = None) -> tuple[Any, jax.Array]:
         check_params(params)
         count_rows(batch)
+        check_wrapping(params, batch=batch, key=key, model_state=model_state)
         return compiled(params, batch, key, model_state)
 
     return clipped

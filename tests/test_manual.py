@@ -78,7 +78,7 @@ def test_a_name_that_two_modules_offer_has_its_entry_where_it_is_defined():
 
 
 def test_open_source_is_read_and_not_run():
-    (cell,) = (cell for cell in cells_of("00aa_arithmetic") if "def _norm(" in cell.source)
+    (cell,) = (cell for cell in cells_of("00aa_arithmetic") if "def _norm_jvp(" in cell.source)
     assert cell.cell_type == "markdown" and cell.source.startswith('<details class="source" open>')
 
 

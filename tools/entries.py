@@ -31,7 +31,8 @@ def addresses() -> dict[str, str]:
             home = getattr(jaxutils, name).__module__
             if home != module and "._" not in home:
                 continue
-            members = (f"{name}.{member}" for member in vars(getattr(jaxutils, name)))
+            own = vars(getattr(jaxutils, name))
+            members = (f"{name}.{member}" for member, value in own.items() if not isinstance(value, property))
             methods = [member for member in members if f"{module}.{member}" in symbols]
             found |= {each: f"{page}#{each.lower()}" for each in [name, *methods] if "._" not in each}
     return found
