@@ -270,12 +270,13 @@ class Marks:
         for old in self.steps[: -self.keep - 1] if self.keep else []:
             self._remove(old)
 
-# %% ../../nbs/internals/run/6_feeding.ipynb #7bd74264
+# %% ../../nbs/internals/run/6_feeding.ipynb #c07ea86b
 class Feed:
     "The batches of a run of `steps` steps. Call `seek`, and then `next` for each step."
 
     def __init__(self, batches: Any, steps: int) -> None:
-        self.batches = Epochs(batches, once=True) if not callable(batches) and _generators(batches) else batches
+        stateless = _is_from(batches, "torch", "DataLoader") and not _has_state(batches)
+        self.batches = Epochs(batches, once=True) if stateless else batches
         self.steps, self.start, self.position, self.failed = steps, 0, 0, False
         self._copy = not isinstance(batches, list | tuple)
         self._source: Any = None
