@@ -29,6 +29,7 @@ website:
           - tutorials/there_and_back.ipynb
           - tutorials/private_training.ipynb
           - tutorials/published_result.ipynb
+          - tutorials/auditing.ipynb
           - tutorials/federated.ipynb
           - tutorials/language_model.ipynb
           - tutorials/cluster.ipynb
