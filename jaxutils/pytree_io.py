@@ -5,16 +5,15 @@
 # %% auto #0
 __all__ = ['save_pytree', 'load_pytree']
 
-# %% ../nbs/01_pytree_io.ipynb #a950c758
+# %% ../nbs/01_pytree_io.ipynb #4afe9471
 import os
 from typing import Any
 
 from ._files.paths import Url, as_location
-from ._readers.numpy_files import load_classic
-from ._storage.container import read_header
+from ._readers.opening import open_saved
 from ._storage.encoding import encode_tree
 from ._storage.shards import spans_hosts
-from ._storage.tree_file import find_tree, local_tree, read_tree_file, write_tree
+from ._storage.tree_file import write_tree
 
 # %% ../nbs/01_pytree_io.ipynb #e878b08d
 def save_pytree(
@@ -37,7 +36,7 @@ def save_pytree(
             )
     write_tree(folder, description, arrays)
 
-# %% ../nbs/01_pytree_io.ipynb #a1acce4e
+# %% ../nbs/01_pytree_io.ipynb #c77aa62a
 def load_pytree(
     saved_dir: str | os.PathLike[str] | Url,  # A folder or URL that `save_pytree` wrote, or one in the classic layout
     like: Any = None,  # A tree of arrays or `ShapeDtypeStruct`s whose containers, array kinds and shardings to take
@@ -51,9 +50,4 @@ def load_pytree(
     Returns:
         The saved tree; without `like`, with NumPy arrays, and dicts for containers that are not built in
     """
-    with local_tree(as_location("saved_dir", saved_dir)) as folder:
-        path, classic = find_tree(folder)
-        if classic:
-            return load_classic(path, like)
-        with open(path, "rb") as file:
-            return read_tree_file(file, read_header(file, ours=True), like)()
+    return open_saved(as_location("saved_dir", saved_dir), like)

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['load_haiku_file', 'load_weights', 'import_weights', 'export_weights']
 
-# %% ../nbs/01a_weights.ipynb #8fed0312
+# %% ../nbs/01a_weights.ipynb #a5c16aed
 import fnmatch
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -128,7 +129,20 @@ def _our_leaves(like: Any, fresh: Any) -> tuple[list[tuple[str, Any]], Callable[
         raise ValueError(f"fresh leaves keep like's values, and like has only a shape for {some_names(empty)}")
     return ours, is_fresh
 
-# %% ../nbs/01a_weights.ipynb #55c88906
+# %% ../nbs/01a_weights.ipynb #9d326158
+def _tie_hint(wanted: dict[str, Any], found: dict[str, tuple[str, Any]]) -> str:
+    "What to do if a missing leaf has the shape of an embedding, which it may share."
+    missing = {frozenset(x.shape): name for name, x in wanted.items() if name not in found and np.ndim(x) == 2}
+    for label, value in found.values():
+        shape = getattr(value, "shape", ())
+        if re.search("embed|wte|shared", label) and len(shape) == 2 and (name := missing.get(frozenset(shape))):
+            return (
+                f"\nIf {name!r} is tied to {label} (see tie_word_embeddings in their config.json), the file has it "
+                "only once. Add that array to weights under the second name too."
+            )
+    return ""
+
+
 def _report_misfits(wanted: dict[str, Any], found: dict[str, tuple[str, Any]], unused: list[str], strict: bool) -> None:
     "Raise or warn, with every leaf that is wrong under its heading."
     groups = {"Missing from weights": [repr(name) for name in wanted if name not in found], "Unused in weights": unused}
@@ -143,6 +157,7 @@ def _report_misfits(wanted: dict[str, Any], found: dict[str, tuple[str, Any]], u
         for heading, lines in groups.items()
         if lines
     )
+    report += _tie_hint(wanted, found)
     if groups["Misshapen"] or groups["Out of range"] or (strict and report):
         remedy = (
             "\nRound, rescale or cast those in transform, or give like another dtype." if groups["Out of range"] else ""

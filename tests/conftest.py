@@ -22,7 +22,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(autouse=True)
 def no_pause_between_writes(monkeypatch):
-    """A test may rewrite an object at a URL as often as it likes. `test_buckets.py` tests the pause itself."""
+    """A test may rewrite an object at a URL as often as it likes. `test_absence.py` tests the pause itself."""
     monkeypatch.setattr("jaxutils._files.paths._REWRITE_SECONDS", 0.0)
 
 

@@ -150,11 +150,11 @@ def test_at_a_url_only_an_old_temporary_file_is_removed(monkeypatch, tmp_path):
     run = paths.as_location("url", f"memory://leftovers/{tmp_path.name}")
     (partial := run / "step_00000007/.tree.safetensors.0123456789abcdef.partial").write_bytes(b"")
     ju.Checkpoints(run).save(1, "one")
-    assert partial.exists()
+    assert paths.exists(partial)
     later = time.time() + 25 * 3600
     monkeypatch.setattr(time, "time", lambda: later)
     ju.Checkpoints(run).save(2, "two")
-    assert not partial.exists()
+    assert not paths.exists(partial)
 
 
 def test_a_file_is_synced_through_a_descriptor_that_can_write(monkeypatch, tmp_path):

@@ -87,8 +87,17 @@ def test_a_tree_of_version_3_opens():
 
 
 def test_an_ordinary_tree_is_still_written_as_version_1(tmp_path):
+    def content(folder):
+        """All but the header's own checksum, and the optional note that a reader may ignore."""
+        data = (folder / "tree.safetensors").read_bytes()
+        end = 8 + int.from_bytes(data[:8], "little")
+        header = json.loads(data[8:end])
+        for key in ("jaxutils.header_hash", "jaxutils.classic"):
+            header["__metadata__"].pop(key, None)
+        return json.dumps(header), data[end:]
+
     ju.save_pytree(version_1_tree(), tmp_path)
-    assert (tmp_path / "tree.safetensors").read_bytes() == (VERSION_1 / "tree/tree.safetensors").read_bytes()
+    assert content(tmp_path) == content(VERSION_1 / "tree")
 
 
 scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary() | st.complex_numbers()
@@ -412,12 +421,30 @@ def test_classic_folders_that_are_refused(tmp_path):
 def test_saving_over_a_classic_folder(tmp_path):
     save_classic({"w": 1}, tmp_path)
     assert again({"w": 2}, tmp_path) == {"w": 2}
-    os.utime(tmp_path / "tree.safetensors", (0, 0))
+    os.utime(tmp_path / "tree.safetensors", (0, 0))  # as a copy may
+    assert ju.load_pytree(tmp_path) == {"w": 2}
+    save_classic({"w": 3}, tmp_path)
+    os.utime(tmp_path / "tree.safetensors", (2**31, 2**31))
     with pytest.raises(ValueError, match="two trees"):
         ju.load_pytree(tmp_path)
     assert (ju.load_pytree(tmp_path / "tree.safetensors"), ju.load_weights(tmp_path / "data.npy")) == (
         {"w": 2},
-        {"w": 1},
+        {"w": 3},
     )
     (tmp_path / "tree.safetensors").unlink()
-    assert ju.load_pytree(tmp_path) == {"w": 1}
+    assert ju.load_pytree(tmp_path) == {"w": 3}
+
+
+def test_a_classic_save_into_our_folder_is_not_passed_over(tmp_path):
+    ju.save_pytree({"w": 1}, tmp_path)
+    save_classic({"w": 2}, tmp_path)
+    with pytest.raises(ValueError, match="two trees"):
+        ju.load_pytree(tmp_path)
+
+
+def test_a_released_file_opens_beside_classic_ones_of_any_date(tmp_path):
+    save_classic({"w": 1}, tmp_path)
+    (tmp_path / "tree.safetensors").write_bytes((VERSION_1.with_name("format_v3") / "tree.safetensors").read_bytes())
+    os.utime(tmp_path / "tree.safetensors", (0, 0))
+    with pytest.warns(UserWarning, match="data.npy beside it"):
+        assert ju.load_pytree(tmp_path)["w"].tolist() == [0, 1, 2]

@@ -250,3 +250,18 @@ def test_every_path_expands_the_home_folder(tmp_path, monkeypatch):
     for call in (ju.load_weights, ju.load_haiku_file, lambda path: ju.export_weights([ONE], path)):
         with pytest.raises(ValueError, match="gs:"):
             call(Path("gs://bucket") / "model")
+
+
+@pytest.mark.parametrize("name", ["checkpoint", "final.pkl"])
+def test_one_weights_file_beside_someone_s_own_logs(tmp_path, name):
+    (tmp_path / name).write_bytes(pickle.dumps({"w": ONE}))
+    (tmp_path / "metrics.jsonl").write_text('{"step": 1}\n')
+    assert ju.load_weights(tmp_path) == {"w": 1}
+
+
+def test_a_saved_tree_beside_another_model_is_not_chosen(tmp_path):
+    ju.save_pytree({"w": 2}, tmp_path)
+    save_file({"w": ONE}, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match="model.safetensors, tree.safetensors"):
+        ju.load_weights(tmp_path)
+    assert ju.load_pytree(tmp_path) == ju.load_weights(tmp_path / "tree.safetensors") == {"w": 2}

@@ -171,3 +171,19 @@ def test_a_refused_export_keeps_the_old_file(tmp_path, error, words, tree, optio
     with pytest.raises(error, match=words):
         ju.export_weights(tree, path, **options)
     assert (os.listdir(tmp_path), path.read_bytes()) == ([path.name], b"old")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kept", "lost"),
+    [
+        ("M8[s]", np.array([2000, "NaT"], "M8[ms]"), np.array([1500, 0], "M8[ms]")),
+        ("M8[ns]", np.array(["2000", "2001"], "M8[Y]"), np.array(["3000", "2001"], "M8[Y]")),
+        ("m8[s]", np.array([1.0, 2.0]), np.array([1.5, 2.0])),
+        ("int32", np.array([1, 2], "m8[ms]"), np.array([2**40, 2], "m8[ms]")),
+    ],
+)
+def test_a_time_is_neither_truncated_nor_wrapped(dtype, kept, lost):
+    like = {"at": np.zeros(2, dtype)}
+    np.testing.assert_array_equal(ju.import_weights(like, {"at": kept})["at"], kept.astype(dtype))
+    with pytest.raises(ValueError, match="Out of range"):
+        ju.import_weights(like, {"at": lost})

@@ -128,7 +128,7 @@ def _keeps_half_uploads(bucket: "Url") -> bool:
         zonal = layout.get("locationType") == "zone" or layout.get("storageClass") == "RAPID"
         return zonal or getattr(system, "rcu_rapid_write", False)
 
-# %% ../../nbs/internals/files/1_paths.ipynb #57f36870
+# %% ../../nbs/internals/files/1_paths.ipynb #5aac1030
 PARTIAL = re.compile(r"\..+\.[0-9a-f]{16}\.partial")
 
 
@@ -180,15 +180,6 @@ class Url:
         with suppress(FileNotFoundError), _connected(self) as (system, path):
             return system.info(path)
         return {}
-
-    def exists(self) -> bool:
-        return exists(self)
-
-    def is_file(self) -> bool:
-        return is_file(self)
-
-    def is_dir(self) -> bool:
-        return is_dir(self)
 
     def is_symlink(self) -> bool:
         return False

@@ -84,19 +84,27 @@ def _fits_in(number: Any, dtype: np.dtype) -> bool:
         cast = complex(np.float64(number).astype(dtype)).real
     return np.isfinite(cast) if np.isfinite(float(number)) else repr(cast) == repr(number)
 
-# %% ../../nbs/internals/readers/8_casting.ipynb #b4b7fa92
+# %% ../../nbs/internals/readers/8_casting.ipynb #6d2e0f9b
 def lost_in_cast(leaf: Any, value: Any) -> str | None:
     "What a cast of `value` to `leaf`'s dtype would wrap, overflow or truncate, if anything."
     dtype, given, unbounded = _final_dtype(leaf), getattr(value, "dtype", np.dtype(object)), type(leaf) is int
-    if is_key(value) or given == dtype or dtype.kind in "Mm" or given.kind in "Mm":
+    if is_key(value) or given == dtype:
         return None
-    if (given.isbuiltin == 1 or given == jnp.bfloat16) and dtype.isbuiltin == 1 and np.can_cast(given, dtype):
+    timed = dtype.kind in "Mm" or given.kind in "Mm"  # NumPy calls a finer unit safe, though it can wrap
+    if (
+        not timed
+        and (given.isbuiltin == 1 or given == jnp.bfloat16)
+        and dtype.isbuiltin == 1
+        and np.can_cast(given, dtype)
+    ):
         return None
     if (values := concrete(value)) is None:
         unchecked = f"is {given} and is traced or spread over hosts, so its cast to {dtype} cannot be checked"
         return None if jnp.issubdtype(dtype, jnp.inexact) else unchecked
-    if dtype == np.bool_:
-        lost = values[(values != 0) & (values != 1)][:1].tolist()
+    if timed or dtype == np.bool_:  # the value must survive the way there and back
+        with np.errstate(all="ignore"):
+            back = values.astype(dtype).astype(values.dtype)
+        lost = list(values[(back != values) & ((back == back) | (values == values))][:1])
     else:
         lost = [n for n in _extremes(values) if not (abs(n) < np.inf if unbounded else _fits_in(n, dtype))]
         if not lost and not jnp.issubdtype(dtype, jnp.inexact) and values.dtype.kind not in "iub":

@@ -149,7 +149,7 @@ def _restore_tree(folder: Path) -> Any:
             raise ValueError("it only points at its arrays, as T5X and early Flax did. Restore it with that library")
     return tree
 
-# %% ../../nbs/internals/readers/6_flax_files.ipynb #e0c97bc3
+# %% ../../nbs/internals/readers/6_flax_files.ipynb #176047db
 TREE_MARKERS = ("_METADATA", "manifest.ocdbt", "checkpoint")
 _UNFINISHED = ".orbax-checkpoint-tmp"
 
@@ -172,9 +172,9 @@ def orbax_step(folder: Location) -> Location | None:
     "The newest finished step of a manager's folder, or the folder itself if it is a checkpoint."
     if any(is_file(folder / name) for name in (*TREE_MARKERS[:2], "_CHECKPOINT_METADATA")):
         return folder
-    numbered = {
-        int(n[2]): child for child in _subfolders(folder) if (n := re.fullmatch(r"(.*[_-])?([0-9]+)", child.name))
-    }
+    if not (children := _subfolders(folder)):  # a lone file named `checkpoint` may be anyone's
+        return None
+    numbered = {int(n[2]): child for child in children if (n := re.fullmatch(r"(.*[_-])?([0-9]+)", child.name))}
     steps = [numbered[step] for step in sorted(numbered, reverse=True) if _holds_step(numbered[step])]
     committed = (step for step in steps if is_file(step / "commit_success.txt"))
     return next(committed, steps[0]) if steps else folder if _holds_step(folder) else None

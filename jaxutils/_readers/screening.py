@@ -136,7 +136,7 @@ class _Unread(Enum):
     COMPRESSED = "compressed with bzip2, xz, lzma, lz4 or zstd, by hand or by joblib. Unpack it first"
     TAR = "a tar archive. Unpack it first"
 
-# %% ../../nbs/internals/readers/1_screening.ipynb #e9d513cf
+# %% ../../nbs/internals/readers/1_screening.ipynb #db906415
 _SIGNATURES: dict[bytes, FileKind | _Unread] = {
     rb"....\0\0\0\0[ \t\r\n]*\{": FileKind.SAFETENSORS,
     rb"\Z": _Unread.EMPTY,
@@ -190,7 +190,8 @@ def looks_like_weights(head: bytes) -> bool:
     if (kind := _signed_kind(head)) is FileKind.GZIP:
         with suppress(zlib.error):
             kind = _signed_kind(zlib.decompressobj(31).decompress(head, MAX_PREAMBLE))
-    return kind is not FileKind.INDEX if isinstance(kind, FileKind) else kind in (_Unread.LFS, _Unread.ANNEX)
+    pointers = (_Unread.LFS, _Unread.ANNEX, _Unread.TENSORFLOW)
+    return kind is not FileKind.INDEX if isinstance(kind, FileKind) else kind in pointers
 
 # %% ../../nbs/internals/readers/1_screening.ipynb #03f29f54
 _ZIP_MEMBERS: dict[str, FileKind | _Unread] = {

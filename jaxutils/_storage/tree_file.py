@@ -6,7 +6,7 @@
 __all__ = ['TREE_FILE', 'CLASSIC_FILES', 'write_tree', 'read_extra', 'read_skeleton', 'shards_of', 'read_tree_file', 'find_tree',
            'local_tree', 'with_tied_names', 'read_safetensors']
 
-# %% ../../nbs/internals/storage/5_tree_file.ipynb #4d3a5ea5
+# %% ../../nbs/internals/storage/5_tree_file.ipynb #6f1b4467
 import io
 import os
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 
 import jax
 
-from .._core.checks import printable
+from .._core.checks import printable, warn
 from .._files.atomic import replacing
 from .._files.json_text import decode_json, encode_json
 from .._files.paths import Location, Url, is_file, local_copy, read_start
@@ -40,10 +40,15 @@ from jaxutils._storage.encoding import (
     saved_leaves,
     sharding_of,
 )
-from .shards import Shards, check_shards, load_shards, parse_shards
+from .shards import Shards, check_shards, hash_file, load_shards, parse_shards
 
-# %% ../../nbs/internals/storage/5_tree_file.ipynb #215035be
+# %% ../../nbs/internals/storage/5_tree_file.ipynb #efde48dc
 TREE_FILE = "tree.safetensors"
+CLASSIC_FILES = ("treedef.json", "data.npy")
+
+
+def _classic_checksum(folder: Path) -> str:
+    return hash_file(folder / "data.npy") if all(is_file(folder / name) for name in CLASSIC_FILES) else ""
 
 
 def write_tree(
@@ -55,6 +60,8 @@ def write_tree(
     metadata = {"jaxutils.tree": text} | ({"jaxutils.shards": shards} if shards else {})
     if extra is not None:
         metadata["jaxutils.extra"] = encode_json(extra).decode().rstrip()
+    if isinstance(folder, Path):
+        metadata["jaxutils.classic"] = _classic_checksum(folder)
     with replacing(folder / TREE_FILE) as file:
         write_tensors(file, arrays, metadata, "3" if extra is not None else "2" if later else "1")
         arrays.clear()  # a background save's copy goes before an upload takes buffers of its own
@@ -128,46 +135,54 @@ def read_tree_file(file: BinaryIO, header: Header, like: Any, share: tuple[int, 
 
     return finish
 
-# %% ../../nbs/internals/storage/5_tree_file.ipynb #e9083638
-CLASSIC_FILES = ("treedef.json", "data.npy")
-
-
+# %% ../../nbs/internals/storage/5_tree_file.ipynb #8c86be9a
 def _refuse_file(path: Location) -> ValueError:
     return ValueError(f"saved_dir must be a folder, got the file {printable(path)}. To open a file, use load_weights.")
 
 
-def find_tree(path: Path) -> tuple[Path, bool]:
-    "Our file, or the folder if it is in the classic layout; and whether it is."
+def _check_not_outdated(folder: Path) -> None:
+    "Refuse our file if the classic files beside it came later."
+    with open(folder / TREE_FILE, "rb") as file:
+        noted = read_header(file, ours=True).metadata.get("jaxutils.classic")
+    if noted is None:
+        if (folder / "data.npy").stat().st_mtime > (folder / TREE_FILE).stat().st_mtime:
+            warn(f"Loading {printable(folder / TREE_FILE)}. To load the data.npy beside it, give that to load_weights")
+    elif noted != _classic_checksum(folder):
+        raise ValueError(
+            f"{printable(folder)} holds two trees: {TREE_FILE}, and a data.npy that was written after it. "
+            f"Remove the one that you do not want, or give the path of {TREE_FILE} itself."
+        )
+
+
+def find_tree(path: Path) -> Path:
+    "Our file, or the folder if it is in the classic layout."
     if is_file(path):
         if path.name != TREE_FILE:
             raise _refuse_file(path)
-        return path, False
-    classic = [path / name for name in CLASSIC_FILES if is_file(path / name)]
+        return path
+    classic = [is_file(path / name) for name in CLASSIC_FILES]
     if is_file(path / TREE_FILE):
-        if len(classic) == 2 and classic[1].stat().st_mtime > (path / TREE_FILE).stat().st_mtime:
-            raise ValueError(
-                f"{printable(path)} holds two trees: {TREE_FILE}, and a data.npy that is newer. "
-                f"Remove the one that you do not want, or give the path of {TREE_FILE} itself."
-            )
-        return path / TREE_FILE, False
-    if not classic:
+        if all(classic):
+            _check_not_outdated(path)
+        return path / TREE_FILE
+    if not any(classic):
         raise FileNotFoundError(
             f"No saved tree in {printable(path)}: it has neither {TREE_FILE} nor treedef.json and data.npy"
         )
-    return path, True
+    return path
 
-# %% ../../nbs/internals/storage/5_tree_file.ipynb #848323b1
+# %% ../../nbs/internals/storage/5_tree_file.ipynb #d0a92b3d
 @contextmanager
 def local_tree(folder: Location) -> Iterator[Path]:
     "A local folder as it is, or a download of the tree at a URL, with its shards."
     if not isinstance(folder, Url):
         yield folder
         return
-    if folder.name == TREE_FILE and folder.is_file():
+    if folder.name == TREE_FILE and is_file(folder):
         folder = folder.parent
-    ours = (folder / TREE_FILE).is_file()
-    names = [TREE_FILE] if ours else [name for name in CLASSIC_FILES if (folder / name).is_file()]
-    if not names and folder.is_file():
+    ours = is_file(folder / TREE_FILE)
+    names = [TREE_FILE] if ours else [name for name in CLASSIC_FILES if is_file(folder / name)]
+    if not names and is_file(folder):
         raise _refuse_file(folder)
     with local_copy(folder, names) as path:
         if ours and (shards := shards_of(path)):
@@ -176,7 +191,7 @@ def local_tree(folder: Location) -> Iterator[Path]:
                     (folder / shards.folder.name / name).download(shards.folder / name)
         yield path
 
-# %% ../../nbs/internals/storage/5_tree_file.ipynb #3e45f94d
+# %% ../../nbs/internals/storage/5_tree_file.ipynb #1b83921c
 def _as_shape(stored: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(stored.shape, stored.dtype)
 
@@ -187,8 +202,10 @@ def with_tied_names(tensors: dict[str, Any], metadata: dict[str, Any]) -> dict[s
     return tensors | {name: tensors[kept] for name, kept in ties.items() if kept in tensors and name not in tensors}
 
 
-def read_safetensors(path: str | os.PathLike[str], shapes_only: bool = False, ours: bool = False) -> Any:
-    "Any safetensors file: its tree if it is in our format, else `{name: array}`."
+def read_safetensors(
+    path: str | os.PathLike[str], shapes_only: bool = False, ours: bool = False, like: Any = None
+) -> Any:
+    "Any safetensors file: its tree if it is in our format, in the containers of `like`; else `{name: array}`."
     with open(path, "rb") as file:
         header = read_header(file, ours)
         if header.hashes is None:
@@ -196,4 +213,4 @@ def read_safetensors(path: str | os.PathLike[str], shapes_only: bool = False, ou
             return with_tied_names(found, header.metadata)
         if shapes_only:
             return fill_skeleton(read_skeleton(file, header)[0], _as_shape)
-        return read_tree_file(file, header, None)()
+        return read_tree_file(file, header, like)()
