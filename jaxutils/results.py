@@ -130,7 +130,7 @@ def load_run(
     """
     return SavedRun(run_dir)
 
-# %% ../nbs/04b_results.ipynb #4f39e942
+# %% ../nbs/04b_results.ipynb #22fa5ae9
 class _Comparison(list):
     "Rows that print as a table."
 
@@ -143,9 +143,6 @@ class _Comparison(list):
 
     def __repr__(self) -> str:
         return repr(self._table())
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(repr(self))
 
     def _repr_html_(self) -> str:
         return self._table()._repr_html_()

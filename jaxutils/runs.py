@@ -32,7 +32,10 @@ from ._storage.encoding import encode_tree
 from ._storage.shards import check_destination
 from .reporting import Mean
 
-# %% ../nbs/03e_runs.ipynb #8dca0d1c
+# %% ../nbs/03e_runs.ipynb #296b1c7a
+_NO_PASS = "Each pass of `for i in run` takes one record or apply, and none is open"
+
+
 def _check_hooks(on_log: Any, stop_when: Any, writer: Any) -> None:
     for name, value, fine, wanted in [
         ("on_log", on_log, callable(on_log), "a function of the state"),
@@ -69,6 +72,10 @@ def _own_step(state: Any) -> int:
     return check_int("state.step", step, 0) if counts else 0
 
 
+def _is_donated(state: Any) -> bool:
+    return any(isinstance(x, jax.Array) and x.is_deleted() for x in jax.tree.leaves(state))
+
+
 def _divided(extra: Mapping[Any, Any]) -> dict[Any, Any]:
     "`extra` with a number for each `Mean`, or nothing where its count is 0."
     kept = {name: x for name, x in extra.items() if not isinstance(x, Mean) or x.count}
@@ -88,7 +95,7 @@ def _extend_row(row: dict[str, Any], extra: Any, complain: Callable[[str], None]
         row |= {f"train/{name}": row.pop(name) for name in both}
     row |= extra
 
-# %% ../nbs/03e_runs.ipynb #4c8294e2
+# %% ../nbs/03e_runs.ipynb #bb1c22bc
 class Run:
     """The life of a training loop: its step count, history, checkpoints, best state, signals and privacy ledger.
 
@@ -105,7 +112,7 @@ class Run:
         progress: Show a bar in a terminal or Jupyter; a log file never gets one
         stop_when: Gets the history after each row; true ends the run
         keep_best: A name in the history; the state of its best row is kept in `run_dir/best`
-        best_mode: `"min"` or `"max"`; by default `plateaued`'s on that name, or `"min"` for a loss
+        best_mode: `"min"` or `"max"`; by default `plateaued`'s, or `"min"` for a loss
         max_bad_steps: How many steps in a row may have a loss that is not finite
         save_model_state: If false, checkpoints leave out `model_state`, which must then never change
         background: Go on while a checkpoint is written, at the cost of a copy in host memory
@@ -131,14 +138,15 @@ class Run:
         progress: bool = True,  # Show a bar in a terminal or Jupyter; a log file never gets one
         stop_when: Callable[[list[dict]], Any] | None = None,  # Gets the history after each row; true ends the run
         keep_best: str | None = None,  # A name in the history; the state of its best row is kept in `run_dir/best`
-        best_mode: str
-        | None = None,  # `"min"` or `"max"`; by default `plateaued`'s on that name, or `"min"` for a loss
+        best_mode: str | None = None,  # `"min"` or `"max"`; by default `plateaued`'s, or `"min"` for a loss
         max_bad_steps: int = 0,  # How many steps in a row may have a loss that is not finite
         save_model_state: bool = True,  # If false, checkpoints leave out `model_state`, which must then never change
         background: bool = False,  # Go on while a checkpoint is written, at the cost of a copy in host memory
     ) -> None:
         self.state, self.step, self.history = state, _own_step(state), []
         self._steps, self._log_every = check_int("steps", steps, 0), check_int("log_every", log_every)
+        if self.step > self._steps:
+            raise ValueError(f"state is at step {self.step}, past steps={steps}. steps counts from the start.")
         self._save_every, self._save_after = _saving_period(checkpoint_every, run_dir is not None)
         self._max_bad_steps = check_int("max_bad_steps", max_bad_steps, 0)
         _check_hooks(on_log, stop_when, writer)
@@ -173,7 +181,9 @@ class Run:
             raise RuntimeError("A Run's loop must be inside its block: `with Run(...) as run:`, then `for i in run:`")
         signals, self._since, self._in_pass = self._signals, time.perf_counter(), False
         self._agree()
-        while not self._ended() and not (self._told if self._together else signals.caught):
+        while self.step < self._ledger.last_step and not self._stopped:
+            if self._told if self._together else signals.caught:
+                break
             if signals.child_error is not None:
                 raise signals.child_error
             self._in_pass = True
@@ -193,7 +203,8 @@ class Run:
             state: The state after this step
             metrics: Scalars and `Mean`s, which may be nested; `"weight"` weighs the step
         """
-        self._check_pass()
+        if not self._in_pass:
+            raise RuntimeError(_NO_PASS)
         self._ledger.record()
         self._accept(state, metrics)
 
@@ -208,17 +219,14 @@ class Run:
             step: `step(state, batch) -> (state, metrics)`
             batch: If it holds a draw of `poisson_batches`, the step is checked and counted
         """
-        self._check_pass()
+        if not self._in_pass:
+            raise RuntimeError(_NO_PASS)
         if (result := self._take(step, batch)) is None:  # lost steps have used up the privacy budget
             self._in_pass = False
         elif not self._packed and not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError(f"step must return (state, metrics), got {type(result).__name__}")
         else:
             self._accept(*result)
-
-    def _check_pass(self) -> None:
-        if not self._in_pass:
-            raise RuntimeError("Each pass of `for i in run` takes one record or apply, and none is open")
 
     def _take(self, step: Any, batch: Any) -> Any:
         return self._ledger.apply(step, self.state, batch)
@@ -231,7 +239,7 @@ class Run:
         self.state, self.step, self._recorded, self._in_pass = state, self.step + 1, recorded, False
         self._unread.append(metrics)
         self._bar.update()
-        if self.step >= self._next_duty or (not self._together and time.monotonic() >= self._save_at):
+        if self.step >= self._next_duty or (self._own_clock and time.monotonic() >= self._save_at):
             with self._own_work():
                 self._attend()
 
@@ -275,7 +283,7 @@ class Run:
     def _catch_up(self) -> None:
         "Wait for the device. Results may leave the process after this, so the ledger counts their steps."
         if self._unread:
-            jax.block_until_ready(self.state)
+            jax.block_until_ready(self._unread[-1] if self._in_pass else self.state)  # an open pass may have donated it
             self._window.seconds += time.perf_counter() - self._since
         self._ledger.release()
         self._read(len(self._unread))
@@ -392,6 +400,7 @@ class Run:
         given, begun, folder = self.state, self.step, self._folder
         home, saved = mesh_of(given, None), None
         self._together = jax.process_count() > 1 and bool(folder or (home is not None and home.is_multi_process))
+        self._own_clock = self._save_after < math.inf and not self._together
         if folder:
             check_destination(folder.path, encode_tree(given)[1])  # a state that cannot be saved is refused now
             stack.enter_context(closing(folder)).open(self._config)
@@ -402,12 +411,13 @@ class Run:
                     f"state is at step {begun}, and differs from the checkpoint of step {folder.saved} in "
                     f"{folder.path}, from which the run would resume. To train on from state, use another run_dir."
                 )
+            if folder.saved > self._steps:
+                raise ValueError(
+                    f"run_dir is at step {folder.saved}, past steps={self._steps}. steps counts from the start."
+                )
             self.state, self.step = saved, folder.saved
         else:
             self.state = copy_tree(given)
-        if self.step > self._steps:
-            what = "state" if saved is None else "The newest checkpoint in run_dir"
-            raise ValueError(f"{what} is at step {self.step}, past steps={self._steps}. steps counts from the start.")
         self._ledger = Ledger(
             folder and folder.path, start=self.step, steps=self._steps, resumed=saved is not None,
             stops_early=self._stop_when is not None,
@@ -429,7 +439,7 @@ class Run:
             self._best.resume(self.history, given, self.step)
         self._first, self._next_duty, self._recorded = self.step, self.step + 1, jax.tree.flatten(self.state)
         self._save_at, self._since = time.monotonic() + self._save_after, time.perf_counter()
-        stack.callback(getattr(self._writer, "flush", lambda: None))
+        stack.callback(self._flush_writer)
         self._bar = stack.enter_context(progress_bar(self.step, self._steps, self._progress))
 
     def _finish(self) -> None:
@@ -437,27 +447,38 @@ class Run:
         if self._finished_at == self.step:
             return
         with self._own_work():
-            if self._in_pass:
-                self._go_back()
+            doubt = self._go_back(in_place=True) if self._in_pass else None
             if self._ended() and (self._unread or self._window.steps):
                 self._log()
             elif not self._ended() and not self._signals.caught:
                 self._ledger.left_early()
             self._catch_up()
-            if self._folder:
+            if (folder := self._folder) and doubt:
+                folder.wait()
+                if folder.saved != self.step:
+                    warn(f"Step {self.step} was not saved: {doubt}. To save it, break after record or apply.")
+            elif folder:
                 self._save(wait=True)
-                on_first(self._folder.history.flush)
-            else:
+            elif not _is_donated(self.state):
                 check_finite(self._watched(self.state), self._not_finite, self.step)
+            if folder:
+                on_first(folder.history.flush)
             self._agree()
         self._finished_at = self.step
         self._signals.raise_caught()
 
+    def _flush_writer(self) -> None:
+        if hasattr(self._writer, "flush"):
+            with self._own_work():
+                self._writer.flush()
+
     def _check_names(self) -> None:
         "A name that no row has is certain to be a mistake only now, as validation may come seldom."
-        if self._ended() and self._best and self._best.name is not None:
+        if not (self._ended() and self.history):
+            return
+        if self._best and self._best.name is not None:
             check_scored("keep_best", self._best.name, self.history)
-        if self._ended() and isinstance(self._stop_when, Plateau):
+        if isinstance(self._stop_when, Plateau):
             check_scored("plateaued", self._stop_when.name, self.history)
 
     # Errors
@@ -472,27 +493,29 @@ class Run:
             raise
 
     def _left_state_alone(self, error: BaseException) -> bool:
-        return error is self._own_error
+        return error is self._own_error and not self._in_pass
 
-    def _go_back(self) -> None:
-        "Undo what an unfinished pass did to the state's containers."
+    def _go_back(self, in_place: bool) -> str | None:
+        "Undo what an unfinished pass did to the state's containers. Returns why the state may not be whole, if so."
         if self._recorded is not None:
             self.state = self._recorded[1].unflatten(self._recorded[0])
+        if _is_donated(self.state):
+            return "its state was donated"
+        if in_place and any(isinstance(x, np.ndarray) for x in jax.tree.leaves(self.state)):
+            return "its NumPy arrays may be half changed"
+        return None
 
     def _rescue(self, error: BaseException) -> bool:
         "Save the finished steps before `error` goes on. False if that failed."
-        self._ledger.release(alone=True)
-        self._go_back()
-        if (folder := self._folder) is None or self._signals.forced:
-            return True
+        doubt = self._go_back(in_place=not self._left_state_alone(error))
         try:
+            self._ledger.release(alone=True)
+            if (folder := self._folder) is None or self._signals.forced:
+                return True
             folder.wait()
             if folder.saved != self.step and (self.step > self._first or self._signals.caught):
-                leaves = jax.tree.leaves(self.state)
-                if any(isinstance(x, jax.Array) and x.is_deleted() for x in leaves):
-                    error.add_note(f"Step {self.step} was not saved: its state was donated")
-                elif any(isinstance(x, np.ndarray) for x in leaves) and not self._left_state_alone(error):
-                    error.add_note(f"Step {self.step} was not saved: its NumPy arrays may be half changed")
+                if doubt:
+                    error.add_note(f"Step {self.step} was not saved: {doubt}")
                 elif self._together and not folder.all_failed_at(self.step):
                     error.add_note(f"Step {self.step} was not saved: the other processes did not stop there")
                 else:

@@ -6,7 +6,7 @@
 __all__ = ['fit', 'repeat_epochs', 'plateaued', 'get_cosine_lr_schedule', 'track_ema', 'ema_params', 'TrainState', 'init_state',
            'make_step', 'evaluate', 'predict']
 
-# %% ../nbs/04_training.ipynb #4914f68f
+# %% ../nbs/04_training.ipynb #e1c7c468
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from datetime import timedelta
@@ -37,6 +37,7 @@ from jaxutils._run.placement import (
     outline_of,
     place_on_mesh,
     strongly_typed,
+    take_batch,
     within_mesh,
 )
 from .evaluation import evaluate, predict  # noqa: F401
@@ -47,7 +48,7 @@ from .trees import ema, tf1_ema
 # %% ../nbs/04_training.ipynb #3cb355ef
 _all_ = ["TrainState", "init_state", "make_step", "evaluate", "predict"]
 
-# %% ../nbs/04_training.ipynb #0c1f20f0
+# %% ../nbs/04_training.ipynb #c664cced
 def fit(
     step: Callable[[Any, Any], tuple[Any, Any]],  # From `make_step`, or your own: it must add 1 to `state.step`
     state: TrainState,  # Where to start if `run_dir` has no checkpoint; it stays usable
@@ -96,7 +97,7 @@ def fit(
     Returns:
         The last state, and a row every `log_every` steps and at the last
     """
-    _check_fit(step, state, batches, steps)
+    _check_fit(step, state, batches)
     home, split, wraps = mesh_of(state, mesh), batch_splitter(mesh), wrap_check(step)
     state, feed = place_on_mesh(strongly_typed(state), home), Feed(batches, steps)
     if packed := isinstance(step, Step):
@@ -111,7 +112,7 @@ def fit(
     with run:
         run.wind_forward(step, split)
         for _ in run:
-            batch = feed.next(check_integers=lambda batch: wraps(run.state, batch=batch))
+            batch = take_batch(feed.next(), feed.may_refill, lambda batch: wraps(run.state, batch=batch))
             run.apply(step, split(batch))
     return run.state, run.history
 
@@ -155,19 +156,18 @@ class _FedRun(Run):
     def _left_state_alone(self, error: BaseException) -> bool:
         return self._feed.failed or super()._left_state_alone(error)
 
-# %% ../nbs/04_training.ipynb #b8275293
+# %% ../nbs/04_training.ipynb #8edcf4de
 def _check_batches(argument: str, batches: Any, wanted: str, fine: bool = False) -> None:
     if not (fine or isinstance(batches, Iterable) or hasattr(batches, "__getitem__")) or isinstance(batches, Mapping):
         raise TypeError(f"{argument} must be {wanted}, got {type(batches).__name__}")
 
 
-def _check_fit(step: Any, state: Any, batches: Any, steps: int) -> None:
+def _check_fit(step: Any, state: Any, batches: Any) -> None:
     check_function("step", step)
     if not hasattr(state, "step"):
         raise TypeError(f"state must be a TrainState, got {type(state).__name__}. For any other state, use Run.")
     _check_batches("batches", batches, "a function of the step or an iterable", callable(batches))
-    if (done := check_int("state.step", state.step, 0)) > check_int("steps", steps, 0):
-        raise ValueError(f"state is at step {done}, past steps={steps}. steps counts from the start of the run.")
+    check_int("state.step", state.step, 0)
     WrapCheck()(state=state)
 
 # %% ../nbs/04_training.ipynb #ed116b4c

@@ -7,9 +7,9 @@ import json
 import math
 import os
 import signal
+import socket
 import time
-import warnings
-from collections import UserDict
+from collections import UserDict, defaultdict
 from datetime import timedelta
 from typing import NamedTuple
 
@@ -108,6 +108,64 @@ def test_an_error_saves_only_a_state_that_is_whole(tmp_path, harm, saved):
     assert saved_steps(tmp_path) == saved == [state["a"]] == [state["b"]]
 
 
+@pytest.mark.parametrize("harm", ["buffer", "donation"])
+def test_a_break_in_the_middle_of_a_pass_saves_no_half_of_it(tmp_path, harm):
+    add = jax.jit(lambda x: x + 1, donate_argnums=0)
+
+    def train(until, **options):
+        with ju.Run(np.zeros(1) if harm == "buffer" else jnp.zeros(1), 5, **options) as run:
+            for i in run:
+                state = np.add(run.state, 1, out=run.state) if harm == "buffer" else add(run.state)
+                if i == until:
+                    break
+                run.record(state, {"loss": i})
+        return run
+
+    with pytest.warns(UserWarning, match="Step 3 was not saved"):
+        train(3, run_dir=tmp_path, checkpoint_every=2)
+    assert train(2, run_dir=tmp_path).step == 2 and train(3).step == 3  # with nothing to lose, no warning
+    assert train(None, run_dir=tmp_path).state == 5
+
+
+def test_a_state_that_has_grown_keeps_its_classes(tmp_path):
+    def step(state, i):
+        state["visits"][i] += 1
+        return state, {}
+
+    first = {"visits": defaultdict(int), "optimizer": optax.adam(0.1).init(jnp.ones(1))}
+    for steps in (1, 2):
+        found = loop(first, steps, step, run_dir=tmp_path).state
+    assert jax.tree.structure(found) == jax.tree.structure(loop(first, 2, step).state)
+
+
+def test_a_class_that_the_first_state_lacks_never_comes_back_as_a_dict(tmp_path):
+    later = {"optimizer": optax.adam(0.1).init(jnp.ones(1))}
+    with pytest.warns(UserWarning, match="present structure"):
+        loop({"optimizer": None}, 1, lambda state, i: (later, {}), run_dir=tmp_path)
+    with pytest.raises(ValueError, match="does not match"):
+        loop({"optimizer": None}, 2, run_dir=tmp_path)
+    for steps in (2, 3):
+        chex.assert_trees_all_equal(loop(later, steps, run_dir=tmp_path).state, later)
+    with pytest.raises(ValueError, match="does not match"):
+        loop({"optimizer": None}, 4, run_dir=tmp_path)
+
+
+def test_a_run_of_no_steps_misses_no_name(tmp_path):
+    assert loop({}, 0, run_dir=tmp_path, keep_best="loss", stop_when=ju.plateaued("loss", 1)).history == []
+
+
+def test_a_ledger_that_cannot_be_written_does_not_cost_the_state(tmp_path):
+    plan = ju.plan_privacy(10, 2, 2, noise_mult=1.0, delta=1e-5)
+    step = ju.make_step(ju.private_grad(lambda w, x, key: w * x, plan, 1.0), optax.sgd(1.0))
+    batches = ju.poisson_batches(np.ones(10, np.float32), plan)
+    with pytest.raises(OSError, match="ledger.json") as caught:
+        with ju.Run(ju.init_state(1.0, optax.sgd(1.0)), 2, run_dir=tmp_path) as run:
+            (tmp_path / "ledger.json").mkdir()
+            for i in run:
+                run.apply(step, batches(i))
+    assert caught.value.state.step == 2 and saved_steps(tmp_path) == []
+
+
 def test_a_buffer_is_saved_when_on_log_fails(tmp_path):
     with pytest.raises(ZeroDivisionError):
         loop({"n": np.zeros(1)}, 9, count, run_dir=tmp_path, log_every=3, on_log=lambda state: 1 / 0)
@@ -204,9 +262,9 @@ def test_plateaued_reads_each_row_once():
     class Row(UserDict):
         reads = 0
 
-        def __contains__(self, name):
+        def __getitem__(self, name):
             Row.reads += 1
-            return super().__contains__(name)
+            return super().__getitem__(name)
 
     rule, history = ju.plateaued("loss", 3), []
     for i in range(100):
@@ -266,14 +324,28 @@ def test_an_error_in_saving_names_its_file_and_carries_the_state(tmp_path, monke
     assert caught.value.state == {"n": 2}
 
 
-def test_without_flock_a_second_run_is_still_refused(tmp_path, monkeypatch):
+def without_flock(monkeypatch, number):
     def missing(*args):
-        raise OSError(errno.ENOSYS, "Function not implemented")
+        raise OSError(number, os.strerror(number))
 
     monkeypatch.setattr("fcntl.flock", missing)
-    warnings.filterwarnings("ignore", "flock not supported")
+    monkeypatch.setattr("jaxutils._run.folder._LEASE_SECONDS", 0.5)
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_without_flock_a_second_run_is_still_refused(tmp_path, monkeypatch, number):
+    without_flock(monkeypatch, number)
     with ju.Run({}, 0, run_dir=tmp_path), pytest.raises(RuntimeError, match="Another"):
         loop({}, 1, run_dir=tmp_path)
+    assert loop({}, 1, run_dir=tmp_path).step == 1
+
+
+def test_without_flock_a_run_that_was_killed_on_another_host_is_taken_over(tmp_path, monkeypatch):
+    without_flock(monkeypatch, errno.ENOLCK)
+    with ju.Run({}, 0, run_dir=tmp_path):
+        lease = (tmp_path / ".lease").read_text()
+    assert f"={socket.gethostname()}" in lease
+    (tmp_path / ".lease").write_text(lease.replace(f"={socket.gethostname()}", "=elsewhere"))
     assert loop({}, 1, run_dir=tmp_path).step == 1
 
 

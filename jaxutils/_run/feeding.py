@@ -270,7 +270,7 @@ class Marks:
         for old in self.steps[: -self.keep - 1] if self.keep else []:
             self._remove(old)
 
-# %% ../../nbs/internals/run/6_feeding.ipynb #c07ea86b
+# %% ../../nbs/internals/run/6_feeding.ipynb #9b410259
 class Feed:
     "The batches of a run of `steps` steps. Call `seek`, and then `next` for each step."
 
@@ -278,7 +278,7 @@ class Feed:
         stateless = _is_from(batches, "torch", "DataLoader") and not _has_state(batches)
         self.batches = Epochs(batches, once=True) if stateless else batches
         self.steps, self.start, self.position, self.failed = steps, 0, 0, False
-        self._copy = not isinstance(batches, list | tuple)
+        self.may_refill = not isinstance(batches, list | tuple)  # whether a later batch may overwrite this one's arrays
         self._source: Any = None
 
     def _open(self, start: int, mark: tuple[int, Any] | None = None) -> tuple[Any, int]:
@@ -298,9 +298,10 @@ class Feed:
         "Go to step `start`, unless `interrupted()` comes true first."
         self.start, (self._source, self.position) = start, self._open(start, mark)
         while self.position < start and not interrupted():
-            self._read()
+            self.next()
 
-    def _read(self) -> Any:
+    def next(self) -> Any:
+        "The next batch, as the loader gave it."
         self.failed = True
         if (batch := next(self._source, self)) is self:
             resumed = f", counting the {self.start} that were trained on before" if self.start else ""
@@ -310,9 +311,6 @@ class Feed:
             )
         self.position, self.failed = self.position + 1, False
         return batch
-
-    def next(self, check_integers: Callable[[Any], Any] = id) -> Any:
-        return take_batch(self._read(), self._copy, check_integers)
 
     def sample(self) -> Any:
         "In place of `seek`, for a run that takes no step: the first batch, or `None` if there is none to be had."

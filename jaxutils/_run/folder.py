@@ -6,16 +6,18 @@
 __all__ = ['set_aside', 'read_config', 'saved_outline', 'on_host', 'model_state_of', 'with_model_state', 'read_record',
            'read_state', 'RunFolder', 'Best']
 
-# %% ../../nbs/internals/run/5_folder.ipynb #2ed3eaf7
+# %% ../../nbs/internals/run/5_folder.ipynb #efd35f21
 import dataclasses
+import errno
 import itertools
 import math
 import os
 import tempfile
 import time
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -34,7 +36,7 @@ from .comparing import config_changes, tree_digest
 from .history import Ranking, Window, number_in
 from .placement import copy_tree, outline_of
 from .._storage.container import read_header
-from .._storage.encoding import plain_key
+from .._storage.encoding import decode_tree, encode_tree, plain_key
 from .._storage.steps import set_step_aside, step_folder
 from .._storage.tree_file import TREE_FILE, local_tree, read_safetensors, read_tree_file
 from ..checkpoints import Checkpoints
@@ -91,7 +93,7 @@ def _record_config(path: Location, config: dict[str, Any], resuming: bool) -> No
             set_aside(path, f"{path} is from another run or program", copy=True)
     write_atomically(path, encode_json(config | facts, indent=2))
 
-# %% ../../nbs/internals/run/5_folder.ipynb #dc127a6d
+# %% ../../nbs/internals/run/5_folder.ipynb #57c45d51
 def _kind(x: Any) -> str:
     return "jax" if isinstance(x, jax.Array) else "scalar" if isinstance(x, np.generic) else type(x).__name__
 
@@ -125,9 +127,19 @@ def _regrown(like: Any, saved: Any, kinds: dict[str, str], path: tuple[Any, ...]
     own = {plain_key(entry[0]): child for entry, child in children if entry}
     keyed = saved.items() if isinstance(saved, dict) else enumerate(saved)
     parts = {key: _regrown(own.get(key), part, kinds, (*path, key)) for key, part in keyed}
-    if own and own.keys() == parts.keys():
-        return jax.tree.unflatten(node, [parts[key] for key in own])
-    return type(saved)(parts) if isinstance(saved, dict) else type(saved)(parts.values())
+    if not isinstance(saved, dict):
+        return type(saved)(parts.values())
+    if isinstance(like, defaultdict):
+        return defaultdict(like.default_factory, parts)
+    is_class = type(like) not in (dict, OrderedDict, list, tuple, type(None)) and all(entry for entry, _ in children)
+    return (
+        node.unflatten([parts[key] for key in own]) if is_class and own.keys() == parts.keys() else type(saved)(parts)
+    )
+
+
+def _can_regrow(like: Any, state: Any) -> bool:
+    "Whether `like` has all the classes of `state`."
+    return jax.tree.structure(_regrown(like, decode_tree(*encode_tree(state)), {})) == jax.tree.structure(state)
 
 # %% ../../nbs/internals/run/5_folder.ipynb #7c3acee2
 def model_state_of(state: Any) -> Any:
@@ -263,7 +275,28 @@ class _HistoryFile:
         if self.unsent:
             self._send()
 
-# %% ../../nbs/internals/run/5_folder.ipynb #d3285dc7
+# %% ../../nbs/internals/run/5_folder.ipynb #e77701fc
+_LEASE_SECONDS = 20.0
+
+
+def _take_lock(folder: Path) -> Any:
+    "The lock on `folder`, or `filelock.Timeout` if another run has it."
+    if (file := folder / ".lock").is_symlink():  # into the run that this one was forked from
+        file.unlink()
+    try:
+        (lock := filelock.FileLock(file, thread_local=False, fallback_to_soft=False)).acquire(timeout=0)
+        return lock
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL):
+            raise
+    beat = _LEASE_SECONDS / 10
+    lease = filelock.SoftFileLease(
+        folder / ".lease", lease_duration=_LEASE_SECONDS, heartbeat_interval=beat, thread_local=False
+    )
+    lease.acquire(timeout=_LEASE_SECONDS + 2 * beat)
+    return lease
+
+# %% ../../nbs/internals/run/5_folder.ipynb #b8e2d85b
 class RunFolder:
     "The files of one run. Call `open`, `restore` and `rewind`, and at last `close`."
 
@@ -274,19 +307,17 @@ class RunFolder:
         self.saved: int | None = None  # the step of the checkpoint last read or written
         self.record: dict[str, Any] = {}  # and its record
         self._lock: Any = None
+        self._warn_once = cache(warn)
 
     def _claim(self, config: dict[str, Any]) -> str:
         make_folder(self.path)
         if isinstance(self.path, Path):
-            if (file := self.path / ".lock").is_symlink():  # into the run that this one was forked from
-                file.unlink()
-            self._lock = filelock.FileLock(file, timeout=0, thread_local=False)
             try:
-                self._lock.acquire()
-            except filelock.Timeout:
+                self._lock = _take_lock(self.path)
+            except filelock.Timeout as error:
                 raise RuntimeError(
                     f"Another fit or Run is at work in {self.path}. Stop it, or use another run_dir. "
-                    f"If you are sure that there is none, remove {file.name} there."
+                    f"If you are sure that there is none, remove {Path(error.lock_file).name} there."
                 ) from None
             for inner in (self.path / name for name in ("checkpoints", "best", "loader")):
                 if inner.is_symlink() and not is_dir(inner):
@@ -330,8 +361,9 @@ class RunFolder:
                 (state, self.record), self.saved = found, step
                 break
         self._frozen = None if whole else tree_digest(model_state_of(given))
-        begun = self.record.get("start") if (self.record.get("frozen") is None) == whole else None
-        self._start = begun or _form(given if whole else with_model_state(given, None))
+        grown = "kinds" in self.record and (self.record["frozen"] is None) == whole  # `given` may be a later state
+        given = given if whole else with_model_state(given, None)
+        self._start, self._outline = self.record["start"] if grown else _form(given), outline_of(given)
         return state
 
     def rewind(self, first: int) -> tuple[list[dict[str, Any]], Window]:
@@ -358,8 +390,13 @@ class RunFolder:
         "Save `state` in `store`, adding to `record` what it takes to read it."
         state = state if self._frozen is None else with_model_state(state, None)
         record = record | {"version": 3, "frozen": self._frozen, "start": self._start}
-        if _form(state) != self._start:
+        if (changed := _form(state) != self._start) and _can_regrow(self._outline, state):
             record["kinds"] = {name: _kind(x) for name, x in named_leaves(state, "/")}
+        elif changed:
+            self._warn_once(
+                "The state now holds a class, such as an optimiser's state, in a place where the first state has none "
+                "or another. It is saved whole, but a resume will need a state with the present structure and shapes."
+            )
         store.save(step, state, extra={"run": record}, wait=wait)
 
     def wait(self) -> None:

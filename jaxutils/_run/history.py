@@ -6,7 +6,7 @@
 __all__ = ['NAN_GRADIENT', 'flat_metrics', 'pack_metrics', 'Window', 'number_in', 'direction', 'Ranking', 'check_scored',
            'Plateau']
 
-# %% ../../nbs/internals/run/2_history.ipynb #ddcfcfdf
+# %% ../../nbs/internals/run/2_history.ipynb #b19e2472
 import dataclasses
 import functools
 import math
@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._core.checks import named_leaves
-from .._core.metrics import numbers_of
+from .._core.metrics import flat_row, numbers_of
 from ..reporting import Mean
 
 # %% ../../nbs/internals/run/2_history.ipynb #873f28e6
@@ -147,14 +147,11 @@ class Window:
         row |= {"bad_steps": self.bad_steps} if count_bad else {}
         return row | ({"steps_per_second": self.steps / max(self.seconds, 1e-9)} if timed else {})
 
-# %% ../../nbs/internals/run/2_history.ipynb #a47db2e0
+# %% ../../nbs/internals/run/2_history.ipynb #813e1603
 def number_in(row: Mapping[str, Any], name: str) -> float | None:
     "The number under `name`, where `a/b` also means `row['a']['b']`. `None` if there is none."
-    if name in row:
-        return row[name] if type(row[name]) is float else numbers_of({name: row[name]}).get(name)
-    parts = ((part, name[len(key) + 1 :]) for key, part in row.items() if name.startswith(f"{key}/"))
-    found = (number_in(part, rest) for part, rest in parts if isinstance(part, Mapping))
-    return next((number for number in found if number is not None), None)
+    value = (row if name in row else flat_row(row)).get(name)
+    return value if type(value) is float else numbers_of({name: value}).get(name)
 
 
 def direction(argument: str, name: Any, mode_argument: str, mode: Any) -> str:

@@ -106,7 +106,7 @@ def outline_of(tree: Any) -> Any:
 
     return jax.tree.map(outline, tree)
 
-# %% ../../nbs/internals/run/3_placement.ipynb #1185cfbb
+# %% ../../nbs/internals/run/3_placement.ipynb #3254a6ab
 def _is_tensor(x: Any) -> bool:
     return not isinstance(x, np.ndarray | jax.Array) and (hasattr(x, "_numpy") or hasattr(x, "numpy"))
 
@@ -122,7 +122,7 @@ def take_batch(batch: Any, copy: bool = True, check_integers: Callable[[Any], An
                 wide = wide or isinstance(x, int | np.integer)
                 continue
         leaves[i], wide = x.copy() if copy else x, wide or (x.itemsize == 8 and x.dtype.kind in "iu")
-    batch = jax.tree_util.tree_unflatten(structure, leaves)
+    batch = structure.unflatten(leaves)
     if wide:
         check_integers(batch)
     return batch
