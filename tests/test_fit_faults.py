@@ -58,6 +58,9 @@ def test_integers_that_would_wrap_are_refused_if_the_step_reads_them():
         lambda: ju.fit(step, state, lambda i: big, 3),
         lambda: ju.fit(step, state._replace(model_state=big), lambda i: {"time": np.arange(2)}, 1),
         lambda: step(state, big),
+        lambda: toy(lambda p, x, key, frozen: p["w"] * frozen["time"], sgd)[0](
+            state._replace(model_state=big), np.ones(2)
+        ),
     ):
         with pytest.raises(ValueError, match="time"):
             call()

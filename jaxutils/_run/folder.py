@@ -93,7 +93,7 @@ def _record_config(path: Location, config: dict[str, Any], resuming: bool) -> No
             set_aside(path, f"{path} is from another run or program", copy=True)
     write_atomically(path, encode_json(config | facts, indent=2))
 
-# %% ../../nbs/internals/run/5_folder.ipynb #57c45d51
+# %% ../../nbs/internals/run/5_folder.ipynb #c8d99455
 def _kind(x: Any) -> str:
     return "jax" if isinstance(x, jax.Array) else "scalar" if isinstance(x, np.generic) else type(x).__name__
 
@@ -123,6 +123,7 @@ def _regrown(like: Any, saved: Any, kinds: dict[str, str], path: tuple[Any, ...]
         return jax.ShapeDtypeStruct(saved.shape, saved.dtype, sharding=getattr(like, "sharding", None), weak_type=True)
     if not isinstance(saved, dict | list | tuple):
         return saved
+    node: Any
     children, node = jax.tree.flatten_with_path(like, is_leaf=lambda x: x is not like)
     own = {plain_key(entry[0]): child for entry, child in children if entry}
     keyed = saved.items() if isinstance(saved, dict) else enumerate(saved)
@@ -139,7 +140,8 @@ def _regrown(like: Any, saved: Any, kinds: dict[str, str], path: tuple[Any, ...]
 
 def _can_regrow(like: Any, state: Any) -> bool:
     "Whether `like` has all the classes of `state`."
-    return jax.tree.structure(_regrown(like, decode_tree(*encode_tree(state)), {})) == jax.tree.structure(state)
+    regrown: Any = jax.tree.structure(_regrown(like, decode_tree(*encode_tree(state)), {}))
+    return regrown == jax.tree.structure(state)
 
 # %% ../../nbs/internals/run/5_folder.ipynb #7c3acee2
 def model_state_of(state: Any) -> Any:

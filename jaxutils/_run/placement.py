@@ -106,13 +106,14 @@ def outline_of(tree: Any) -> Any:
 
     return jax.tree.map(outline, tree)
 
-# %% ../../nbs/internals/run/3_placement.ipynb #3254a6ab
+# %% ../../nbs/internals/run/3_placement.ipynb #82b35e92
 def _is_tensor(x: Any) -> bool:
     return not isinstance(x, np.ndarray | jax.Array) and (hasattr(x, "_numpy") or hasattr(x, "numpy"))
 
 
 def take_batch(batch: Any, copy: bool = True, check_integers: Callable[[Any], Any] = id) -> Any:
     "A batch that no longer depends on its loader. If it has integers that might not fit, they are checked."
+    structure: Any
     leaves, structure = jax.tree_util.tree_flatten(batch)
     wide = False
     for i, x in enumerate(leaves):
@@ -182,7 +183,7 @@ def to_host(x: Any) -> Any:
     whole = x.is_fully_addressable or x.is_fully_replicated
     return np.asarray(x) if whole else multihost_utils.process_allgather(x, tiled=True)
 
-# %% ../../nbs/internals/run/3_placement.ipynb #206a9af3
+# %% ../../nbs/internals/run/3_placement.ipynb #7471db0d
 class Step:
     "`jax.jit(fn)`, with the form of it that the loop compiles."
 
@@ -196,7 +197,7 @@ class Step:
         self._packing, self._check = step, WrapCheck(jitted)
 
     def __call__(self, state: Any, batch: Any) -> tuple[Any, Any]:
-        self._check(state, batch=batch)
+        self._check(state=state, batch=batch)
         return checked_call(self._jitted, state, batch)
 
     def __getattr__(self, name: str) -> Any:  # `lower`, `eval_shape` and the rest
