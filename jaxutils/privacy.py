@@ -199,16 +199,17 @@ def plan_privacy(
     numbers = num_examples, batch_size, steps, noise_for(bands) if noise_mult is None else float(noise_mult), delta
     return PrivacyPlan(*numbers, after=after, secure=bool(secure), bands=bands, seed=seed)
 
-# %% ../nbs/02c_privacy.ipynb #8041a07b
-def _fresh_secret(terms: Terms, step: int) -> bytes:
-    turn = f"step {step} of a plan with {terms.numbers()}"
-    turns = [str(answer).partition("|") for answer in everywhere(lambda: f"{turn}|{secrets.token_hex(32)}")]
+# %% ../nbs/02c_privacy.ipynb #abb279cb
+def _agreed_secrets(budget: Budget, step: int) -> list[bytes]:
+    "A new secret for a draw, and the plan's own for its groups. All processes take those of the first."
+    turn, own = f"step {step} of a plan with {budget.terms.numbers()}", budget.group_secret.hex()
+    turns = [str(answer).split("|") for answer in everywhere(lambda: f"{turn}|{secrets.token_hex(32)}|{own}")]
     if any(theirs != turn for theirs, *_ in turns):
         raise ValueError(
             f"This process is out of turn: it draws {turn}, and another does not. "
             "All processes must call batches(step) together, in the same order and from one thread"
         )
-    return bytes.fromhex(turns[0][2])
+    return list(map(bytes.fromhex, turns[0][1:]))
 
 
 def _sample(terms: Terms, key: np.ndarray) -> np.ndarray:
@@ -233,7 +234,7 @@ def _padded_size(count: int, terms: Terms) -> int:
     first, gap = (unit * max(math.ceil(rows / unit), 1) for rows in (terms.batch_size + deviation, 2 * deviation))
     return first + gap * math.ceil(max(count - first, 0) / gap)
 
-# %% ../nbs/02c_privacy.ipynb #818d8f92
+# %% ../nbs/02c_privacy.ipynb #3beb158c
 class _Sampler:
     "What `poisson_batches` returns."
 
@@ -252,16 +253,16 @@ class _Sampler:
                 + HOW_TO_FOLLOW
             )
         if self._terms.seeded:
-            return self._draw(seed_secret(self.budget.seed), step)
+            return self._draw(step, secret := seed_secret(self.budget.seed), secret)
         if getattr(self._last, "step", None) != step or self._last.draw.id in self.budget.served:
-            self._last.step, self._last.draw = step, self._draw(_fresh_secret(self._terms, step), step)
+            self._last.step, self._last.draw = step, self._draw(step, *_agreed_secrets(self.budget, step))
             self.budget.drawn.add(self._last.draw.id)
         return self._last.draw
 
-    def _draw(self, secret: bytes, step: int) -> Draw:
+    def _draw(self, step: int, secret: bytes, group_secret: bytes) -> Draw:
         chosen = _sample(self._terms, words_for(secret, f"batch {step}"))
         if (bands := self._terms.bands) > 1:
-            chosen = chosen[_group_of(chosen, self.budget.groups(secret), bands) == step % bands]
+            chosen = chosen[_group_of(chosen, words_for(group_secret, "groups", 4), bands) == step % bands]
         origin = Origin(self._terms, _padded_size(len(chosen), self._terms), self.budget.terms.plan)
         batch = self._units.take(chosen, np.random.default_rng(words_for(secret, f"rows {step}")), origin.size)
         return make_draw(batch, secret, step, origin)

@@ -1,5 +1,8 @@
 """Correlated noise: its strategy and accounting beside jax_privacy, the noise that a run adds, and its past."""
 
+import subprocess
+import sys
+
 import chex
 import cloudpickle
 import dp_accounting as dp
@@ -85,6 +88,22 @@ def test_users_keep_to_their_groups_in_all_of_a_plan_s_batches(secure):
     first, second = (ju.poisson_batches(owners, plan, users=owners, max_rows=2) for _ in range(2))
     groups = [set(rows[mask].tolist()) for rows, mask in [*map(first, range(3)), *map(second, range(3, 6))]]
     assert groups[:3] == groups[3:] and sorted(user for group in groups[:3] for user in group) == list(range(900))
+
+
+FORKED = """
+import multiprocessing, jax, numpy as np, jaxutils as ju
+jax.device_count = lambda: 1  # so that no worker starts a backend
+batches = ju.poisson_batches(np.arange(90), ju.plan_privacy(90, 30, 3, noise_mult=0.0, delta=1e-5, bands=3))
+def rows(step):
+    return batches(step).batch[batches(step).mask].tolist()
+with multiprocessing.get_context("fork").Pool(3, maxtasksperchild=1) as workers:
+    assert sorted(sum(workers.map(rows, range(3), 1), [])) == list(range(90))
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it cannot fork")
+def test_forked_workers_share_their_groups():
+    subprocess.run([sys.executable, "-c", FORKED], check=True, timeout=120)
 
 
 def test_fit_and_rounds_carry_one_noise_on_and_store_none_of_it(tmp_path):

@@ -204,6 +204,24 @@ def test_a_plan_is_followed_across_calls(tmp_path):
     assert (ju.privacy_report(tmp_path).steps, ju.privacy_report(tmp_path, plan).steps) == (7, 10)
 
 
+def test_a_warm_start_on_the_same_plan_counts_the_steps_that_it_came_from(tmp_path):
+    step = private_step(plan := make_plan())
+    first = train(plan, 4, step, run_dir=tmp_path / "head")
+    train(plan, 3, step, state=ju.init_state(first.params, SGD), run_dir=tmp_path / "all")
+    assert ju.privacy_report(tmp_path / "all").steps == 7 == ju.privacy_report(*tmp_path.iterdir()).steps
+    train(plan, 6, step, run_dir=tmp_path / "all")
+    assert ju.privacy_report(tmp_path / "all").epsilon == plan.epsilon
+
+
+def test_a_resume_that_stops_before_its_first_step_counts_its_whole_plan(shared, folder, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "copy")
+    train(shared[0], 10, shared[1], run_dir=folder, stop_when=lambda rows: True)
+    assert ju.privacy_report(folder).steps == 10 == ju.privacy_report(folder, copy).steps
+    with ju.Run(ju.init_state(jnp.zeros(2), SGD), 10, run_dir=copy) as run:
+        next(iter(run))  # and then a break
+    assert (run.step, ju.privacy_report(copy).steps) == (6, 10)
+
+
 def test_a_seeded_sample_gives_no_guarantee(shared, tmp_path):
     train(make_plan(noise_mult=0.0), 2, batches=ju.poisson_batches(DATA, shared[0]), run_dir=tmp_path)
     assert "a plan is seeded" in statement(tmp_path)

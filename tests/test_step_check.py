@@ -37,6 +37,10 @@ def on_devices(fn, spec=None):
     return jax.shard_map(fn, mesh=MESH, in_specs=spec or PartitionSpec(), out_specs=PartitionSpec(), check_vma=False)
 
 
+def on_devices_once(fn):
+    return fn if jax.sharding.get_abstract_mesh().manual_axes else on_devices(fn)  # JAX 0.12 refuses to nest them
+
+
 def with_jvp(fn):
     custom = jax.custom_jvp(fn)
     custom.defjvp(lambda primals, tangents: jax.jvp(fn, primals, tangents))
@@ -49,7 +53,7 @@ def with_vjp(fn):
     return custom
 
 
-CALLS = {"jit": jax.jit, "remat": jax.checkpoint, "shard_map": on_devices, "jvp": with_jvp, "vjp": with_vjp}
+CALLS = {"jit": jax.jit, "remat": jax.checkpoint, "shard_map": on_devices_once, "jvp": with_jvp, "vjp": with_vjp}
 PLACES = st.integers(0, 4)
 PROGRAMS = st.recursive(
     st.tuples(st.sampled_from(["add", "swap", "custom derivative"]), PLACES, PLACES),

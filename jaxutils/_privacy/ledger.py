@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['recorded_segments', 'Ledger']
 
-# %% ../../nbs/internals/privacy/8_ledger.ipynb #eccf8c4d
+# %% ../../nbs/internals/privacy/8_ledger.ipynb #d480b55a
 import functools
 import math
 import uuid
@@ -22,7 +22,7 @@ from .._core.checks import warn
 from .._files.atomic import write_atomically
 from .._files.json_text import read_rows
 from .._files.processes import on_first, process_and_count
-from .check import check_step, is_jitted, run_private, untraceable, wrap_check
+from .check import Verdict, check_step, is_jitted, run_private, untraceable, wrap_check
 from .draws import HOW_TO_FOLLOW, Budget, Draw, draws_in, is_draw
 from jaxutils._privacy.segments import (
     LEDGER_FILE,
@@ -74,7 +74,7 @@ def recorded_segments(folder: Any) -> list[Segment]:
         raise ValueError(f"{folder} has steps that no plan covers, from step {first}, so it has no guarantee")
     return [*after, *private]
 
-# %% ../../nbs/internals/privacy/8_ledger.ipynb #057a0bf7
+# %% ../../nbs/internals/privacy/8_ledger.ipynb #0cf65f96
 def _check_numbers(folder: Any, old: Terms, new: Terms) -> None:
     names = "num_examples", "batch_size", "noise_mult", "bands"
     pairs = {name: (getattr(old, name), getattr(new, name)) for name in names}
@@ -110,8 +110,12 @@ def _replayed(segments: Sequence[Segment], step: int) -> list[Segment]:
     ]
 
 
-def _private_steps(segments: Sequence[Segment]) -> int:
-    return sum(segment.steps for segment in segments if segment.terms)
+def _private(segments: Sequence[Segment]) -> list[Segment]:
+    return [segment for segment in segments if segment.terms and segment.steps]
+
+
+def _steps(segments: Sequence[Segment]) -> int:
+    return sum(segment.steps for segment in segments)
 
 # %% ../../nbs/internals/privacy/8_ledger.ipynb #12f2a0a6
 @jax.tree_util.register_static
@@ -151,51 +155,77 @@ def _program(step: _Aside) -> tuple[Any, Callable]:
 
     return jax.jit(run), wrap_check(run)
 
-# %% ../../nbs/internals/privacy/8_ledger.ipynb #c6e5ca77
+# %% ../../nbs/internals/privacy/8_ledger.ipynb #c0f08581
 class Ledger:
     "The privacy of one run. Every process makes one, and calls it in the same order."
 
     def __init__(self, folder: Any, *, start: int, steps: int, resumed: bool, stops_early: bool) -> None:
         self.folder, self.start, self.done, self.last_step = folder, start, start, steps
-        self.resumed, self.stops_early = resumed, stops_early
         shown, text = (0, None) if folder is None else on_first(lambda: _read_folder(folder))
         self.shown: int = shown
         self.segments, self.after = ([], []) if text is None else decode_ledger(text, folder / LEDGER_FILE)
-        self.private = _private_steps(self.segments) > 0
+        self.resumed, self.stops_early, self.private = resumed, stops_early, bool(_private(self.segments))
         self._written = self.segments, self.after
         self._open: tuple[Budget, Segment] | None = None
         self._program = functools.lru_cache(8)(_program)
 
-    def apply(self, step: Callable, state: Any, batch: Any, take: bool = True) -> Any:
+    # Steps
+
+    def apply(self, step: Callable, state: Any, batch: Any) -> Any:
         "`step(state, batch)`, checked and counted; or `None` if no step is left."
-        args, found, as_it_is = (state, batch), None, True
-        if draws := draws_in(batch):
-            if not (as_it_is := is_jitted(step) and all(isinstance(x, jax.Array) for x in jax.tree.leaves(state))):
-                step, check_integers = self._program(_set_aside(step))
-                args = jax.tree.map(_set_aside, args, is_leaf=is_draw)
-                check_integers(args[0], batch=args[1])
-            found = check_step(step, *args)
-        if not found:
-            self._admit_ordinary(take)
-        elif not (self._open and self._open[0] is found.budget):
-            self._open = found.budget, self._opened(found.budget, draws[found.draw], take)
-        if not take or self.done >= self.last_step:
-            return None
-        result = run_private(step, *args, found, self._open[1]) if found and self._open else step(*args)
+        if draws_in(batch):
+            return self._apply_to_draws(step, state, batch)
+        if self.private:
+            self._admit_ordinary()
+        result = step(state, batch)
         self.done += 1
-        return result if as_it_is else _put_back(result, state)
+        return result
+
+    def _apply_to_draws(self, step: Callable, state: Any, batch: Any) -> Any:
+        program, args = self._compiled(step, state, batch)
+        if found := check_step(program, *args):
+            if not (self._open and self._open[0] is found.budget):
+                self._open = found.budget, self._opened(found, batch, self.last_step - self.done)
+            if self.done >= self.last_step:
+                return None
+            result = run_private(program, *args, found, self._open[1])
+        else:
+            self._admit_ordinary()
+            result = program(*args)
+        self.done += 1
+        return result if program is step else _put_back(result, state)
+
+    def _compiled(self, step: Callable, state: Any, batch: Any) -> tuple[Any, tuple[Any, Any]]:
+        "`step` as a jitted function, and its arguments."
+        if is_jitted(step) and all(isinstance(x, jax.Array) for x in jax.tree.leaves(state)):
+            return step, (state, batch)
+        program, check_integers = self._program(_set_aside(step))
+        args = jax.tree.map(_set_aside, (state, batch), is_leaf=is_draw)
+        check_integers(args[0], batch=args[1])
+        return program, args
 
     def look(self, step: Callable, state: Any, batch: Any) -> None:
         "The checks of `apply`, for a run that takes no step."
-        self.apply(step, state, batch, take=False)
+        if not draws_in(batch):
+            return
+        program, args = self._compiled(step, state, batch)
+        if found := check_step(program, *args):
+            if self.done and not any(s.start < self.done <= s.start + s.steps for s in _private(self.segments)):
+                raise ValueError(
+                    f"{self.folder} holds a run that has ended at step {self.done} and was not private, or has lost "
+                    "its ledger, so this private one would only hand back its result. Use another run_dir"
+                )
+            self._opened(found, batch, 0)
 
     def record(self) -> None:
         "Note a step that was taken elsewhere."
-        self._admit_ordinary(True)
+        self._admit_ordinary()
         self.done += 1
 
-    def _admit_ordinary(self, take: bool) -> None:
-        if not (self.private and self.folder and take) or _uncovered(self.segments, 0):
+    # Steps that no plan covers
+
+    def _admit_ordinary(self) -> None:
+        if not (self.private and self.folder) or _uncovered(self.segments, 0):
             return
         if self.done == self.start:
             raise ValueError(
@@ -212,30 +242,43 @@ class Ledger:
             "If they used only public data, give the private steps a run_dir of their own."
         )
 
-    def _opened(self, budget: Budget, draw: Draw, take: bool) -> Segment:
-        "Check that the run may go on under `budget`, and give the segment for its steps."
-        self._collect()
-        terms, own = budget.terms_for(draw), _replayed(self.segments, self.done)
-        private = [segment for segment in own if segment.terms and segment.steps]
-        if not take and self.done and not any(s.start < self.done <= s.start + s.steps for s in private):
-            raise ValueError(
-                f"{self.folder} holds a run that has ended at step {self.done} and was not private, or has lost its "
-                "ledger, so this private one would only hand back its result. Use another run_dir"
-            )
-        if private:
-            _check_numbers(self.folder, private[-1].terms, terms)  # type: ignore[arg-type]
-        after, known = _came_after(self.after, budget.after), _replayed([*budget.segments.values()], self.done)
-        common_unit([terms.unit, *(s.terms.unit for s in after + private if s.terms)])
-        past = pooled(own, known) if self.done and not private else own  # the state may come from this plan's steps
+    # Opening a segment
 
-        needed, kept = (
-            (self.last_step - self.done) * take,
-            self.done - min((s.start for s in private), default=self.done),
-        )
-        lost = max(_private_steps(private) - max(kept, 0), 0)
-        spent = pooled(past, known) if budget.terms.real else past
-        left = max(steps_left(budget.terms, spent), 0)
-        if needed > max(terms.steps - _private_steps(spent) + lost, 0):
+    def _opened(self, found: Verdict, batch: Any, needed: int) -> Segment:
+        "Check that the run may take `needed` more steps of this kind, and give the segment for them."
+        self._collect()
+        budget, draw = found.budget, draws_in(batch)[found.draw]
+        terms, own = budget.terms_for(draw), _replayed(self.segments, self.done)
+        elsewhere, after = _replayed([*budget.segments.values()], self.done), _came_after(self.after, budget.after)
+        if private := _private(own):
+            _check_numbers(self.folder, private[-1].terms, terms)  # type: ignore[arg-type]
+        elif self.done:  # the state carries on from the plan's steps
+            own = pooled(own, elsewhere)
+        else:
+            after = pooled(after, _private(elsewhere))
+        common_unit([terms.unit, *(s.terms.unit for s in after + private if s.terms)])
+        self._keep_to_plan(budget.terms, needed, private, pooled(own, elsewhere) if budget.terms.real else own)
+
+        reach, shown = _reach(self.segments), max(self.shown, self.done * (self.done > self.start))
+        self.segments, self.after, self.private = own, after, True
+        self.stops_early |= needed > 0 and any(segment.until for segment in private)
+        if self.folder and shown > reach:
+            self._leave_uncovered(reach, shown)
+        elif uncovered := _uncovered(own, 0):
+            warn(f"No plan covers {self.folder} from step {min(uncovered)}, so privacy_report will refuse it.")
+
+        budget.segments = {s.id: s for s in pooled(elsewhere, own) if s.terms}
+        budget.units.add(terms.unit or "row")
+        if not budget.terms.real:
+            budget.past = None  # it may be run again, from any step
+        name = draw.id if budget.terms.real else uuid.uuid4().hex  # all processes must agree on a real plan's
+        return Segment(name, terms, self.done, follows=next((s.id for s in reversed(own) if s.terms), None))
+
+    def _keep_to_plan(self, terms: Terms, needed: int, private: list[Segment], spent: list[Segment]) -> None:
+        "Refuse more steps than the plan has after those `spent`. If the run's own were lost, end it sooner instead."
+        kept = max(self.done - min((s.start for s in private), default=self.done), 0)
+        lost, left = max(_steps(private) - kept, 0), max(steps_left(terms, spent), 0)
+        if needed > max(terms.steps - _steps(_private(spent)) + lost, 0):
             raise ValueError(
                 f"steps={self.last_step} needs {needed} more of the plan's {terms.steps} steps, and it has {left} "
                 f"left. {HOW_TO_FOLLOW}"
@@ -244,26 +287,17 @@ class Ledger:
             self.last_step = self.done + left
             cause = f"{lost} steps whose checkpoint is gone" if lost else "an unfinished cycle of bands as a whole one"
             warn(f"{self.folder} counts {cause}. To keep to its plan's ε, the run ends at step {self.last_step}.")
-        if not budget.terms.real:
-            budget.past = None  # it may be run again, from any step
-        reach, shown = _reach(self.segments), max(self.shown, self.done * (self.done > self.start))
-        self.segments, self.after, self.private = past, after, True
-        if self.folder and shown > reach:
-            self._leave_uncovered(reach, shown)
-        elif uncovered := _uncovered(own, 0):
-            warn(f"No plan covers {self.folder} from step {min(uncovered)}, so privacy_report will refuse it.")
-        budget.segments = {s.id: s for s in pooled(known, past) if s.terms}
-        budget.units.add(terms.unit or "row")
-        self.stops_early |= any(segment.until for segment in private)
-        name = draw.id if budget.terms.real else uuid.uuid4().hex  # all processes must agree on a real plan's
-        return Segment(name, terms, self.done, follows=next((s.id for s in reversed(past) if s.terms), None))
+
+    # Writing
 
     def _collect(self) -> None:
-        "Bring the open segment up to date."
-        if self._open and (segment := self._open[0].segments.get(self._open[1].id)) and segment.terms:
-            others = [other for other in self.segments if other.id != segment.id]
-            until = segment.start + steps_left(segment.terms, others)
-            self.segments = [*others, segment._replace(until=max(until, 0) if self.stops_early else 0)]
+        "Bring the open segment up to date. If the run may stop early, its last segment owes the rest of the plan."
+        if self._open and (segment := self._open[0].segments.get(self._open[1].id)):
+            self.segments = pooled(self.segments, [segment])
+        last = next((s for s in reversed(self.segments) if s.terms), None)
+        if self.stops_early and last and last.terms:
+            until = last.start + steps_left(last.terms, [s for s in self.segments if s is not last])
+            self.segments = pooled(self.segments, [last._replace(until=max(until, 0))])
 
     def left_early(self) -> None:
         "The run was stopped by choice, perhaps for what it saw, so all its plan's steps count."

@@ -70,14 +70,13 @@ class Segment(NamedTuple):
     unverified: int = 0  # In those too: steps whose batch was not known to be a draw
     trusted: bool = False  # In those too: whether the steps were found in a folder, and not seen
 
-# %% ../../nbs/internals/privacy/3_segments.ipynb #885debe5
+# %% ../../nbs/internals/privacy/3_segments.ipynb #9dd34881
 def pooled(*groups: Iterable[Segment]) -> list[Segment]:
     "Each segment once, at its largest, in order of first appearance."
     found: dict[str, Segment] = {}
     for group in groups:
         for segment in group:
-            if segment.id not in found or segment.steps >= found[segment.id].steps:
-                found[segment.id] = segment
+            found[segment.id] = max(segment, found.get(segment.id, segment), key=lambda s: (s.steps, s.until))
     return list(found.values())
 
 # %% ../../nbs/internals/privacy/3_segments.ipynb #8525a1df
