@@ -161,6 +161,18 @@ def test_a_draw_out_of_turn_or_elsewhere_is_refused():
         ju.fit(step, state, batches, 2)
 
 
+def test_a_step_may_move_its_draw_s_noise_and_not_change_it():
+    step, state, batches = job(make_plan(), jnp.zeros((2, 2, 2)))
+
+    def after(change):
+        return lambda state, draw: step(state, jax.tree.map(lambda x: change(x) if x.ndim == 3 else x, draw))
+
+    for change in (jnp.flip, lambda x: x / 255, lambda x: jax.lax.cond(True, jnp.flip, jnp.copy, x)):
+        with pytest.raises(ValueError, match="changes the key or the noise"):
+            ju.fit(after(change), state, batches, 2)
+    assert ju.fit(after(lambda x: jax.device_put(x.copy())), state, batches, 2)[0].step == 2
+
+
 def test_a_resume_counts_the_unfinished_cycle_whole(tmp_path):
     ju.fit(*job(make_plan()), 4, run_dir=tmp_path)
     with pytest.raises(ValueError, match="bands was 3"):

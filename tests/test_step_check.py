@@ -224,6 +224,16 @@ def test_a_sound_step_passes(name):
     assert check_step(jax.jit(stepping(SOUND[name])), STATE, BATCHES(0)) is not None
 
 
+def test_a_map_over_the_whole_draw_is_refused_before_it_spends_a_step():
+    for change in (lambda x: x[:, :-1] if x.ndim == 2 else x, lambda x: x[::-1]):
+
+        def step(state, draw, change=change):
+            return GRAD(state.params[: change(draw.batch).shape[1]], jax.tree.map(change, draw), KEY).grads, {}
+
+        with pytest.raises(ValueError, match="changes the key"):
+            check_step(jax.jit(step), STATE, BATCHES(0))
+
+
 def test_a_second_draw_is_private_data_too():
     def direction(w, pair):
         return noisy(w, pair[1]) + raw(w, pair[0])

@@ -6,10 +6,11 @@
 __all__ = ['gate', 'private_gradients', 'Verdict', 'is_jitted', 'untraceable', 'wrap_check', 'check_step', 'is_at_hand',
            'run_private', 'checked_call']
 
-# %% ../../nbs/internals/privacy/6_check.ipynb #3e4f584a
+# %% ../../nbs/internals/privacy/6_check.ipynb #86768fa0
 import functools
+import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +18,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from .._core.checks import path_name
-from .._core.flow import Marks, follow
+from .._core.flow import PASS_THROUGH, Marks, follow
 from .._core.guards import WrapCheck
 from .._core.jaxprs import Eqn, Jaxpr, atom_type, inner_jaxprs, repeats_of
 from .bands import noise_of_step
@@ -87,8 +88,27 @@ def private_gradients(jitted: Any, *args: Any) -> int:
     "How many private gradients `jitted(*args)` takes of its draws; a repeated one counts at least twice."
     return _counter(_gradients)(jitted.trace(*args).lojax.jaxpr.jaxpr) if draws_in(args) else 0
 
-# %% ../../nbs/internals/privacy/6_check.ipynb #9b830441
-_INSIDE, _REPORTED = frozenset({"inside"}), frozenset({"reported"})
+# %% ../../nbs/internals/privacy/6_check.ipynb #21a0e8da
+_INSIDE, _REPORTED, _SECRET, _CHANGED = (Marks({name}) for name in ("inside", "reported", "secret", "changed"))
+_MOVES = PASS_THROUGH | {"copy", "mesh_cast", "pvary", "reshard", "sharding_constraint", "stop_gradient"}
+
+
+def _marks_of(batch: Any) -> Iterator[Marks]:
+    "The marks of each leaf."
+    numbers = itertools.count()
+    for part in jax.tree.leaves(batch, is_leaf=is_draw):
+        if not is_draw(part):
+            yield Marks()
+            continue
+        own = Marks({next(numbers)})
+        for path, _ in jax.tree.leaves_with_path(part):
+            yield own | _SECRET if path[0].name in ("ticket", "noise") else own
+
+
+def _secret_rule(eqn: Eqn, operands: list[Marks]) -> list[Marks] | None:
+    if any(_SECRET <= marks for marks in operands) and eqn.primitive.name not in _MOVES and not inner_jaxprs(eqn):
+        return [_CHANGED.union(*operands)] * len(eqn.outvars)
+    return None
 
 
 def _leak(where: str, marks: Marks) -> ValueError:
@@ -121,17 +141,19 @@ def _verdict(traced: Any, batch: Any) -> Verdict | None:
 
     def rule(eqn: Eqn, operands: list[Marks]) -> list[Marks] | None:
         if eqn.primitive is not _gate_p:
-            return None
+            return _secret_rule(eqn, operands)
         if (role := eqn.params["role"]) == "draw":
-            entered.add((eqn.params["owner"](), ticket := operands[-1]))
-            return [marks - ticket | _INSIDE for marks in operands]
+            if any(_CHANGED <= marks for marks in operands):
+                raise ValueError(
+                    "step changes the key or the noise that its draw carries, as a tree.map over the whole draw "
+                    "would. Change only its rows, with draw._replace(batch=...)"
+                )
+            entered.add((eqn.params["owner"](), ticket := operands[-1] - _SECRET))
+            return [marks - ticket - _SECRET | _INSIDE for marks in operands]
         leaves[:] = map(atom_type, eqn.invars) if role == "result" else leaves
         return [marks - _INSIDE | (_REPORTED if role == "metrics" else Marks()) for marks in operands]
 
-    inputs, numbers = list[Marks](), iter(range(len(jaxpr.invars)))
-    for part in jax.tree.leaves(batch, is_leaf=is_draw):
-        inputs += [frozenset({next(numbers)})] * len(jax.tree.leaves(part)) if is_draw(part) else [Marks()]
-    flow = follow(jaxpr, inputs, rule)  # they are the last inputs, after the state
+    flow = follow(jaxpr, list(_marks_of(batch)), rule)  # they are the last inputs, after the state
     if count > 1 or len(entered) > 1:
         raise ValueError(f"step takes a private gradient more than once. {_ONCE}")
     ((budget, ticket),) = entered
