@@ -59,7 +59,7 @@ def is_sealed(ticket: Any, mask: Any) -> Any:
 def _ticket(words: np.ndarray, mask: np.ndarray) -> np.ndarray:
     return np.column_stack([np.tile(words, (len(mask), 1)), _seals(words, mask)])
 
-# %% ../../nbs/internals/privacy/4_draws.ipynb #7b989fc3
+# %% ../../nbs/internals/privacy/4_draws.ipynb #c3fc0185
 class Draw:
     """A batch of `poisson_batches`.
 
@@ -87,8 +87,7 @@ class Draw:
 
     def _replace(self, **changes: Any) -> Any:
         batch, mask = plain = self.plain(self.batch, self.mask)._replace(**changes)
-        same = mask is self.mask or (concrete(mask) is not None and np.array_equal(mask, concrete(self.mask)))  # type: ignore[arg-type]
-        return type(self)(batch, mask, self.noise, self.ticket, self.origin) if same else plain
+        return type(self)(batch, mask, self.noise, self.ticket, self.origin) if mask is self.mask else plain
 
     __replace__ = _replace
 
