@@ -32,6 +32,7 @@ website:
           - tutorials/auditing.ipynb
           - tutorials/federated.ipynb
           - tutorials/language_model.ipynb
+          - tutorials/private_lora.ipynb
           - tutorials/cluster.ipynb
       - section: Reference
         contents: "/0*.ipynb"
