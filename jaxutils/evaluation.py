@@ -130,7 +130,7 @@ def _for_no_rows(fn: Callable[[Any], Any], filler: Any) -> Any:
     )
     return jax.tree.map(lambda x: np.zeros(x.shape and (0, *x.shape[1:]), x.dtype), jax.eval_shape(fn, row))
 
-# %% ../nbs/03d_evaluation.ipynb #226d1c5e
+# %% ../nbs/03d_evaluation.ipynb #8b3395c1
 def _one_pass(
     fn: Callable[..., Any], params: Any, data: Any, batch_size: int, key: Any, model_state: Any, mesh: Mesh | None
 ) -> Iterator[Any]:
@@ -149,6 +149,7 @@ def _one_pass(
     for part, size in _parts(data, batch_size):
         filler = part if isinstance(part, Padded | Grouped) and count_rows(part) else filler
         for rows in _real_rows(part, size):
+            numeric_leaves("data", rows, as_float=True, keys=True)  # JAX's own error names no leaf
             with within_mesh(home):
                 check(index, data=rows, **given)
                 waiting.append(compiled(index, jax.tree.map(lambda x: _shared_out(x, mesh), rows), *placed))

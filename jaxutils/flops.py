@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['compute_flops', 'count_flops', 'compute_flops_v2', 'mfu']
 
-# %% ../nbs/05_flops.ipynb #ed73da16
+# %% ../nbs/05_flops.ipynb #ac2f4ce8
 import functools
 import logging
 import math
@@ -116,17 +116,17 @@ _REDUCTIONS = frozenset(
 _POOLS = frozenset("reduce_window reduce_window_max reduce_window_min reduce_window_sum select_and_gather_add".split())
 _SCATTERS = frozenset("scatter-add scatter-max scatter-min scatter-mul scatter-sub".split())
 
-# %% ../nbs/05_flops.ipynb #97d6e887
+# %% ../nbs/05_flops.ipynb #15b06e2a
 _FREE = frozenset(
     """after_all all_gather all_gather_invariant all_gather_reduced all_to_all and approx_top_k axis_index
     bitcast_convert_type broadcast_in_dim check clz complex concatenate convert_element_type copy create_token dce_sink
     debug_print device_put dynamic_slice dynamic_update_slice empty empty2 empty_ref eq eq_to free_ref freeze
     from_edtype gather ge get gt imag iota is_finite layout_constraint le le_to lt lt_to lu_pivots_to_permutation mulhi
-    name ne new_ref not optimization_barrier or pad pbroadcast platform_index population_count ppermute preduced pvary
-    ragged_all_to_all random_bits random_clone random_fold_in random_seed random_split random_unwrap random_wrap real
-    reduce_and reduce_or reduce_precision reduce_xor reshape reshard rev rng_bit_generator scatter sharding_constraint
-    shift_left shift_right_arithmetic shift_right_logical slice sort split squeeze stack stage stop_gradient swap
-    threefry2x32 tile tiled_product to_edtype top_k transpose unstack xor zeros_like""".split()
+    name ne new_ref not optimization_barrier or pad pbroadcast platform_index population_count ppermute preduced
+    privacy_gate pvary ragged_all_to_all random_bits random_clone random_fold_in random_seed random_split random_unwrap
+    random_wrap real reduce_and reduce_or reduce_precision reduce_xor reshape reshard rev rng_bit_generator scatter
+    sharding_constraint shift_left shift_right_arithmetic shift_right_logical slice sort split squeeze stack stage
+    stop_gradient swap threefry2x32 tile tiled_product to_edtype top_k transpose unstack xor zeros_like""".split()
 )
 
 # %% ../nbs/05_flops.ipynb #c5a796c1
@@ -219,10 +219,16 @@ class _FlopCount:
     def _repr_html_(self) -> str:
         return self._table()._repr_html_()
 
-# %% ../nbs/05_flops.ipynb #9c048e2c
+# %% ../nbs/05_flops.ipynb #bc947288
 def _is_traced(leaf: Any) -> bool:
     "Whether `leaf` is an array, the shape of one or a number, and not a flag, a string or a function."
     return isinstance(leaf, jax.Array | np.ndarray | np.number | jax.ShapeDtypeStruct) or type(leaf) in (int, float)
+
+
+def _holds_arrays(leaf: Any) -> bool:
+    "Whether `leaf` is an object with traced arrays inside, such as a dataclass that JAX does not know."
+    inside = [] if isinstance(leaf, jax.Array) else jax.tree.leaves(list(getattr(leaf, "__dict__", {}).values()))
+    return any(isinstance(x, jax.core.Tracer) for x in inside)
 
 
 def _trace_arrays(fn: Callable[..., Any], args: tuple[Any, ...]) -> Jaxpr:
@@ -231,8 +237,14 @@ def _trace_arrays(fn: Callable[..., Any], args: tuple[Any, ...]) -> Jaxpr:
 
     def on_arrays(*arrays: Any) -> list[Any]:
         traced = iter(arrays)
-        result = fn(*jax.tree.unflatten(structure, [next(traced) if _is_traced(leaf) else leaf for leaf in leaves]))
-        return [leaf for leaf in jax.tree.leaves(result) if isinstance(leaf, jax.Array)]
+        given = jax.tree.unflatten(structure, [next(traced) if _is_traced(leaf) else leaf for leaf in leaves])
+        results = jax.tree.leaves(fn(*given))
+        if hidden := [x for x in results if _holds_arrays(x)]:
+            raise ValueError(
+                f"fn's result holds arrays in a {type(hidden[0]).__name__}, which is no pytree, so the work behind "
+                "them would not count. Return them in a tuple or a dict"
+            )
+        return [x for x in results + jax.tree.leaves(given) if isinstance(x, jax.Array)]  # NNX changes its arguments
 
     return trace_jaxpr(on_arrays, *filter(_is_traced, leaves))
 

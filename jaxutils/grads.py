@@ -6,7 +6,7 @@
 __all__ = ['mean_grad', 'accumulate_gradient', 'clip_grads', 'clip_grads_by_norm', 'global_l2_clip', 'grad_update', 'Loss',
            'Gradient']
 
-# %% ../nbs/02_grads.ipynb #2a4be58d
+# %% ../nbs/02_grads.ipynb #96bbadc0
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -22,7 +22,6 @@ from jaxutils._core.checks import (
     check_function,
     check_int,
     check_number,
-    is_float,
     leaf_label,
     path_name,
     wide_dtype,
@@ -31,7 +30,7 @@ from jaxutils._core.checks import (
 from ._core.guards import WrapCheck, refusing_filler, refusing_frozen_keys
 from ._core.leaves import check_like, numeric_leaves, scale_to_norm
 from ._core.meshes import on_auto_axes, unsharded
-from ._core.precision import cast_loss, spacing_at, wide_grad
+from ._core.precision import cast_loss, is_narrow, spacing_at, wide_grad, with_full_range
 from jaxutils._core.rows import (
     Gradient,
     Grouped,
@@ -54,18 +53,19 @@ def _next_state(old: Any, new: Any, mask: jax.Array | None) -> Any:
     new = jax.tree.map(cast_like, new, old)
     return new if mask is None else jax.tree.map(lambda a, b: jnp.where(mask.any(), a, b), new, old)
 
-# %% ../nbs/02_grads.ipynb #70ea8bdf
+# %% ../nbs/02_grads.ipynb #326fab2c
 def _whole_batch_grad(
     loss_fn: Callable[..., Any], params: Any, batch: Any, mask: Any, key: Any, state: Any
 ) -> Gradient:
     "The gradient of the weighted mean, in one pass. `mask` is `None` if every row counts."
 
-    def mean_loss(params: Any) -> tuple[jax.Array, Any]:
-        loss = checked_loss(loss_fn, params, batch, key, state)
+    def mean_loss(wide: Any) -> tuple[jax.Array, Any]:
+        stored = jax.tree.map(lambda x, p: cast_like(x, p) if is_narrow(p) else x, wide, params)
+        loss = checked_loss(loss_fn, stored, batch, key, state)
         metrics = weighted_means(loss, mask)
         return metrics["loss"], (metrics, loss.weights, loss.model_state)
 
-    grads, (metrics, weights, new_state) = wide_grad(mean_loss, params, scaled=True)  # see "Mixed precision"
+    grads, (metrics, weights, new_state) = wide_grad(mean_loss, with_full_range(params), scaled=True)
     if weights is not None or mask is not None:  # with no weight at all, the model may have run on nonsense
         grads = jax.tree.map(lambda g: jnp.where(metrics["weight"] == 0, jnp.zeros_like(g), g), grads)
     return Gradient(grads, metrics, state if new_state is None else _next_state(state, new_state, mask))
@@ -126,7 +126,7 @@ def _equal_parts(batch: Any, mask: Any, key: Any, count: int) -> list[tuple[Any,
     edge = longer * (size + 1)
     return [stack(slice(edge), slice(0, longer)), stack(slice(edge, None), slice(longer, count))]
 
-# %% ../nbs/02_grads.ipynb #305cc0f0
+# %% ../nbs/02_grads.ipynb #80a21366
 def _microbatched_grad(
     one_pass: Callable[..., Gradient], count: int, params: Any, batch: Any, mask: Any, key: Any, state: Any
 ) -> Gradient:
@@ -146,7 +146,7 @@ def _microbatched_grad(
     weights = each.pop("weight")
     metrics = weighted_means(Loss(each.pop("loss"), weights, each), None)
     total = jnp.where(metrics["weight"] == 0, 1, metrics["weight"])
-    grads = jax.tree.map(lambda s, p: (s / total).astype(jnp.result_type(p)), sums, params)
+    grads = jax.tree.map(lambda s, p: (s / total).astype(jnp.result_type(p)), sums, with_full_range(params))
     return Gradient(grads, metrics, state)
 
 # %% ../nbs/02_grads.ipynb #a6be1536
@@ -194,16 +194,16 @@ def accumulate_gradient(
         raise ValueError(f"accum_steps must divide the batch's {size} rows, got {accum_steps}")
     return on_auto_axes(functools.partial(_mean_over_parts, value_and_grad_fn, accum_steps))(params, batch)
 
-# %% ../nbs/02_grads.ipynb #dbc5146c
+# %% ../nbs/02_grads.ipynb #8b775dc2
 def _round_down_like(x: jax.Array, like: Any) -> jax.Array:
     "`x` in the float dtype of `like`, rounded toward zero if that is narrower than float32."
-    if not is_float(like) or (info := jnp.finfo(jnp.result_type(like))).bits >= 32:
+    if not is_narrow(like):
         return cast_like(x, like)
     # The nudge keeps a 3 that float32 computed as 2.9999998.
     nudged = jax.lax.stop_gradient(x).astype(jnp.float32) * (1 + 2.0**-21)
-    spacing = spacing_at(nudged, info.dtype)
+    spacing = spacing_at(nudged, like.dtype)
     rounded = jnp.trunc(nudged / spacing) * spacing + (x - jax.lax.stop_gradient(x))  # with the gradient of `x`
-    return jnp.where(jnp.isfinite(nudged), rounded, x).astype(info.dtype)
+    return jnp.where(jnp.isfinite(nudged), rounded, x).astype(like.dtype)
 
 # %% ../nbs/02_grads.ipynb #0135e57c
 @jax.jit

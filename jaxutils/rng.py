@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['rscope', 'KeySequence', 'gumbel_softmax']
 
-# %% ../nbs/00b_rng.ipynb #ee7361d5
+# %% ../nbs/00b_rng.ipynb #9c8cc7e5
 import functools
 import zlib
 from collections.abc import Sequence
@@ -14,6 +14,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import find_top_trace
 from jax.typing import ArrayLike
 
 from ._core.checks import check_int, check_number, is_key, typed_key, widen
@@ -57,7 +58,15 @@ def _seed_key(seed: int | None = None) -> jax.Array:
 def _numbered_keys(root: jax.Array, start: ArrayLike, count: int) -> jax.Array:
     return jax.vmap(jax.random.fold_in, (None, 0))(root, start + jnp.arange(count, dtype=jnp.uint32))
 
-# %% ../nbs/00b_rng.ipynb #9bf4d6ab
+# %% ../nbs/00b_rng.ipynb #435f279d
+def _recording() -> Any:
+    "The program that JAX is recording, as in `jit` or `scan`, or `None`. `grad` and `vmap` run their function anew."
+    trace = find_top_trace(())
+    while trace is not None and type(trace).__name__ != "DynamicJaxprTrace":
+        trace = getattr(trace, "parent_trace", None)
+    return trace
+
+# %% ../nbs/00b_rng.ipynb #e3cc75d2
 class KeySequence:
     """An endless iterator of fresh keys: call `next(keys)`.
 
@@ -70,19 +79,22 @@ class KeySequence:
         seed: int | jax.Array | None = None,  # From 0 to 2⁶⁴ − 1, or a key; by default the config's `global_seed`
     ) -> None:
         given: Any = seed
-        with jax.ensure_compile_time_eval():
-            self._root = typed_key("seed", given) if is_key(given) or np.shape(given) else _seed_key(given)
-        self._made = self._used = 0
+        self._root = typed_key("seed", given) if is_key(given) or np.shape(given) else _seed_key(given)
+        self._made, self._used, self._home = 0, 0, _recording()
         self._reserve: tuple[jax.Array, ...] = ()
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> jax.Array:
+        if _recording() is not self._home:
+            raise ValueError(
+                "next(keys) was called in a traced function, as under jit or scan, of which every run would get the "
+                "same key. Take the key outside and pass it in; for more keys, make KeySequence(key) of it inside."
+            )
         if self._used == len(self._reserve):
             count = check_int("rng_reserve_size", get_config().rng_reserve_size)
-            with jax.ensure_compile_time_eval():  # a call under `jit` must leave no tracer in the reserve
-                self._reserve = tuple(_numbered_keys(self._root, np.uint32(self._made), count))
+            self._reserve = tuple(_numbered_keys(self._root, np.uint32(self._made), count))
             self._made, self._used = self._made + count, 0
         self._used += 1
         return self._reserve[self._used - 1]

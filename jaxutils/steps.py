@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TrainState', 'init_state', 'make_step']
 
-# %% ../nbs/03c_steps.ipynb #04ddd6e8
+# %% ../nbs/03c_steps.ipynb #4c22f783
 import functools
 import itertools
 from collections import Counter
@@ -17,12 +17,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from ._core.checks import cast_like, check_function, is_float, is_key, path_name, widen
-from ._core.guards import WrapCheck
+from ._core.checks import cast_like, check_function, is_float, is_key, named_leaves, path_name, widen
+from ._core.guards import WrapCheck, refusing_frozen_keys
 from ._core.leaves import check_like
 from ._core.meshes import on_auto_axes
-from ._core.precision import spacing_at
-from ._core.rows import check_optimizer, check_params
+from ._core.precision import is_narrow, spacing_at, with_full_range
+from ._core.rows import Gradient, check_optimizer, check_params
 from ._privacy.check import private_gradients
 from ._run.placement import Step, strongly_typed
 from .rng import KeySequence
@@ -46,25 +46,25 @@ class TrainState(NamedTuple):
     key: jax.Array  # The run's PRNG key; a step's own is `fold_in(key, step)`
     model_state: Any = None  # What the loss needs but the optimiser leaves alone: batch statistics, frozen weights
 
-# %% ../nbs/03c_steps.ipynb #4fc4d642
-def _is_narrow(x: Any) -> bool:
-    return is_float(x) and jnp.finfo(jnp.result_type(x)).bits < 32
-
-
+# %% ../nbs/03c_steps.ipynb #8b187d1e
 def _widened(tree: Any) -> Any:
-    return jax.tree.map(lambda x: widen(x) if _is_narrow(x) else x, tree)
+    return jax.tree.map(lambda x: widen(x) if is_narrow(x) else x, tree)
 
 
 def _first_opt_state(optimizer: optax.GradientTransformation, params: Any) -> Any:
     "`optimizer.init(params)`, in float32 where half precision will not do."
-    opt_state = optimizer.init(jax.tree.map(lambda x: widen(x) if x.dtype == jnp.float16 else x, params))
-    named, structure = jax.tree.flatten_with_path(opt_state)
-    # `inject_hyperparams` stores its settings in the parameters' dtype, and in bfloat16 a decay of 0.999 is 1.
-    rounded = [i for i, (path, x) in enumerate(named) if _is_narrow(x) and "hyperparams" in path_name(path)]
+    opt_state = optimizer.init(with_full_range(params))
+    scalars, named = tuple(name for name, x in named_leaves(params) if not x.ndim), named_leaves(opt_state)
+
+    def is_setting(name: str, x: Any) -> bool:
+        # Optimisers keep their own numbers in the parameters' dtype too, and in bfloat16 a decay of 0.999 is 1.
+        return "hyperparams" in name or not (x.ndim or name.endswith(scalars))
+
+    rounded = [i for i, (name, x) in enumerate(named) if is_narrow(x) and is_setting(name, x)]
     if not rounded:
         return opt_state
     exact = jax.jit(lambda p: {i: jax.tree.leaves(optimizer.init(_widened(p)))[i] for i in rounded})(params)
-    return jax.tree.unflatten(structure, [exact.get(i, x) for i, (_, x) in enumerate(named)])
+    return jax.tree.unflatten(jax.tree.structure(opt_state), [exact.get(i, x) for i, (_, x) in enumerate(named)])
 
 # %% ../nbs/03c_steps.ipynb #65c9654c
 def init_state(
@@ -97,19 +97,19 @@ def init_state(
     opt_state = _first_opt_state(optimizer, params)
     return strongly_typed(TrainState(jnp.zeros((), jnp.int32), params, opt_state, key, model_state))
 
-# %% ../nbs/03c_steps.ipynb #eaeeb850
+# %% ../nbs/03c_steps.ipynb #6c220a4d
 def _gradient_at(grad_fn: Callable[..., Any], state: TrainState, batch: Any, key: Any) -> tuple[Any, Any, Any, bool]:
     "A step's gradient, its metrics, the model state that came with it, and whether the gradient is private."
 
     @functools.partial(jax.jit, inline=True)
-    def gradient(*args: Any) -> tuple[Any, Any, Any]:
+    def gradient(*args: Any) -> Gradient:
         if not hasattr(found := grad_fn(*args), "grads"):
             raise TypeError("grad_fn must return a Gradient. For a loss, use mean_grad(loss_fn).")
         check_like(found.grads, "grads", args[0], "params")
-        return found.grads, found.metrics, found.model_state
+        return Gradient(found.grads, found.metrics, found.model_state)
 
     args = state.params, batch, key, *(() if state.model_state is None else (state.model_state,))
-    grads, metrics, model_state = gradient(*args)
+    grads, metrics, model_state = refusing_frozen_keys(gradient)(*args)
     return grads, metrics, model_state, bool(private_gradients(gradient, *args))
 
 
@@ -161,7 +161,7 @@ def _diagnostics(grads: Any, updates: Any, params: Any, opt_state: Any) -> dict[
     norms = {"grad_norm": global_norm(grads), "update_norm": global_norm(updates), "param_norm": global_norm(params)}
     return norms | {name if count[name] == 1 else f"{place}/{name}": jnp.asarray(x) for place, name, x in settings}
 
-# %% ../nbs/03c_steps.ipynb #8bb26880
+# %% ../nbs/03c_steps.ipynb #bf72819b
 def _round_at_random(x: jax.Array, dtype: Any, key: jax.Array) -> jax.Array:
     "One of the two neighbours of the float32 `x` in `dtype`, the nearer more often, so that on average it is `x`."
     spacing = spacing_at(fixed := jax.lax.stop_gradient(x), dtype)
@@ -175,7 +175,7 @@ def _stored_like(new: tuple[Any, ...], old: tuple[Any, ...], key: jax.Array) -> 
     numbers = itertools.count(2**31 - 1, -1)  # far from those that a loss function folds into the same key
 
     def store(x: Any, like: Any) -> Any:
-        if not (is_float(x) and _is_narrow(like)) or _is_narrow(x):
+        if not (is_float(x) and is_narrow(like)) or is_narrow(x):
             return cast_like(x, like)
         return _round_at_random(jnp.asarray(x, jnp.float32), like.dtype, jax.random.fold_in(key, next(numbers)))
 
@@ -184,17 +184,17 @@ def _stored_like(new: tuple[Any, ...], old: tuple[Any, ...], key: jax.Array) -> 
 
 def _wide_opt_state(optimizer: Any, state: TrainState) -> tuple[Any, Any]:
     "The optimiser's state as it would be for float32 parameters, and one in the dtypes to store it in."
-    if not any(map(_is_narrow, jax.tree.leaves(state.params))):
+    if not any(map(is_narrow, jax.tree.leaves(state.params))):
         return state.opt_state, state.opt_state
     wide = _leafwise(cast_like, state.opt_state, jax.eval_shape(optimizer.init, _widened(state.params)))
     return wide, jax.tree.map(lambda x, w: w if jnp.result_type(x) == jnp.float16 else x, state.opt_state, wide)
 
-# %% ../nbs/03c_steps.ipynb #3b372d55
+# %% ../nbs/03c_steps.ipynb #191d63cd
 def make_step(
     grad_fn: Callable[..., Any],  # From `mean_grad` or `private_grad`, or your own with the same signature
     optimizer: optax.GradientTransformation,  # The one that `init_state` was given
     *,
-    conjugate: bool = True,  # Conjugate the gradient of complex parameters; `False` if the optimiser does that
+    conjugate: bool | None = None,  # Complex gradients are conjugated, unless `False` says that the optimiser does that
     diagnostics: bool = False,  # Also report `grad_norm`, `update_norm`, `param_norm` and injected hyperparameters
 ) -> Callable[[TrainState, Any], tuple[TrainState, dict[str, jax.Array]]]:  # `step(state, batch) -> (state, metrics)`
     """A compiled function that makes one update. The state that it is given stays usable.
@@ -202,7 +202,7 @@ def make_step(
     Args:
         grad_fn: From `mean_grad` or `private_grad`, or your own with the same signature
         optimizer: The one that `init_state` was given
-        conjugate: Conjugate the gradient of complex parameters; `False` if the optimiser does that
+        conjugate: Complex gradients are conjugated, unless `False` says that the optimiser does that
         diagnostics: Also report `grad_norm`, `update_norm`, `param_norm` and injected hyperparameters
 
     Returns:
@@ -210,8 +210,9 @@ def make_step(
     """
     check_function("grad_fn", grad_fn)
     check_optimizer(optimizer)
-    if conjugate not in (True, False):
-        raise TypeError(f"conjugate must be True or False, got {conjugate!r}")
+    if conjugate not in (None, True, False):
+        raise TypeError(f"conjugate must be True, False or None, got {conjugate!r}")
+    flips = conjugate is None or conjugate
 
     def step(state: TrainState, batch: Any) -> tuple[TrainState, dict[str, jax.Array]]:
         key = jax.random.fold_in(state.key, state.step)
@@ -221,7 +222,7 @@ def make_step(
         model_state = old if model_state is None else _leafwise(cast_like, model_state, old)
         model_state = model_state if private else _unless_bad(model_state, old, loss, grads)
 
-        grads = jax.tree.map(lambda g: g.conj() if conjugate and jnp.iscomplexobj(g) else g, _widened(grads))
+        grads = jax.tree.map(lambda g: g.conj() if flips and jnp.iscomplexobj(g) else g, _widened(grads))
         params, (opt_state, stored) = _widened(state.params), _wide_opt_state(optimizer, state)
         updates, opt_state = _optimizer_update(optimizer, grads, opt_state, params, loss, private)
         params = optax.apply_updates(params, updates)

@@ -195,3 +195,26 @@ def test_bad_input_is_refused():
         ju.evaluate(loss_fn, PARAMS, DATA, 0)
     with pytest.raises(ValueError, match="unreduced"):
         ju.evaluate(lambda p, x, key: x.mean(), None, np.ones(3))
+
+
+class Tensor:
+    "As PyTorch's: with a dtype that NumPy does not know."
+
+    dtype = "torch.float32"
+
+    def __init__(self, array):
+        self.numpy, self.shape = lambda: array, array.shape
+        self.detach = self.cpu = lambda: self
+
+    def __getitem__(self, index):
+        return Tensor(self.numpy()[index])
+
+
+def test_another_framework_s_tensors():
+    tensors = jax.tree.map(lambda x: Tensor(np.asarray(x)), DATA)
+    assert ju.evaluate(loss_fn, PARAMS, tensors) == ju.evaluate(loss_fn, PARAMS, iter([tensors])) == expected()
+
+
+def test_rows_of_different_lengths_name_their_leaf():
+    with pytest.raises(TypeError, match=r"data leaf 'ids'.*pad"):
+        ju.predict(lambda params, batch, key: batch["ids"], {}, {"ids": np.array([np.ones(2), np.ones(3)], object)})

@@ -356,3 +356,18 @@ def test_mfu_warns_once_that_it_measured_an_unknown_accelerator(monkeypatch):
 def test_mfu_refuses_impossible_figures(arguments):
     with pytest.raises(ValueError, match="must be finite and"):
         ju.mfu(*arguments)
+
+
+def test_work_is_not_lost_with_a_result_that_is_no_leaf():
+    def in_place(model):
+        model["w"] = model["w"] @ model["w"]
+
+    assert ju.compute_flops_v2(in_place, [{"w": jnp.ones((4, 4))}]) == 64
+    with pytest.raises(ValueError, match="SimpleNamespace"):
+        ju.compute_flops_v2(lambda x: SimpleNamespace(logits=x @ x), [jnp.ones((4, 4))])
+
+
+def test_a_private_gradient_is_counted_whole():
+    plan = ju.plan_privacy(8, 4, 2, noise_mult=1.0, delta=1e-5, seed=0)
+    grad_fn, draw = ju.private_grad(lambda w, x, key: x @ w, plan, 1.0), ju.poisson_batches(np.ones((8, 2)), plan)(0)
+    assert ju.count_flops(grad_fn, jnp.ones(2), draw, jax.random.key(0)).uncounted == ()

@@ -47,13 +47,27 @@ def test_every_seed_has_its_own_keys():
             ju.KeySequence(seed)
 
 
-def test_keys_do_not_depend_on_the_reserve_a_trace_or_a_pickle(monkeypatch):
+def test_keys_do_not_depend_on_the_reserve_or_a_pickle(monkeypatch):
     expected = first_keys(ju.KeySequence(KEY), 7)
     keys = ju.KeySequence(data(KEY))
     monkeypatch.setattr(ju.main_config, "rng_reserve_size", 3)
-    found = [tuple(jax.jit(lambda: data(next(keys)))().tolist()), *first_keys(keys, 1)]
+    found = first_keys(keys, 2)
     monkeypatch.setattr(ju.main_config, "rng_reserve_size", 2)
     assert found + first_keys(pickle.loads(pickle.dumps(keys)), 5) == expected
+
+
+def test_a_sequence_refuses_a_trace_that_would_repeat_its_key():
+    def layers(keys):
+        return jax.lax.scan(lambda x, _: (x + jax.random.normal(next(keys)), None), 0.0, length=2)[0]
+
+    def slope(keys):
+        return jax.grad(lambda x: x * jax.random.normal(next(keys)))(1.0)
+
+    keys = ju.KeySequence(KEY)
+    for repeating in [lambda: layers(keys), jax.jit(lambda: slope(keys)), jax.jit(lambda: layers(ju.KeySequence()))]:
+        with pytest.raises(ValueError, match="same key"):
+            repeating()
+    assert slope(keys) == jax.jit(lambda key: slope(ju.KeySequence(key)))(KEY) != slope(keys)
 
 
 def test_a_sequence_from_a_traced_key():

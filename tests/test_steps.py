@@ -87,3 +87,62 @@ def test_settings_of_one_name_are_told_apart():
     step = ju.make_step(ju.mean_grad(lambda w, x, key: w * x), optimizer, diagnostics=True)
     _, metrics = step(ju.init_state(1.0, optimizer), ONES)
     assert (metrics["body/learning_rate"], metrics["head/learning_rate"]) == (0.5, 0.25)
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+@pytest.mark.parametrize("slope", [1e-9, 1e6])
+def test_the_gradient_of_float16_parameters_has_the_range_of_float32(slope, microbatches):
+    def loss_fn(w, x, key):
+        assert w.dtype == jnp.float16
+        return slope * (w * x.astype(w.dtype)).astype(jnp.float32)
+
+    sgd = optax.sgd(0.5 / slope)
+    step = ju.make_step(ju.mean_grad(loss_fn, microbatches=microbatches), sgd)
+    params = step(ju.init_state(jnp.float16(1), sgd), ONES)[0].params
+    assert params.dtype == jnp.float16 and float(params) == pytest.approx(0.5, abs=0.002)
+
+
+def test_8_bit_parameters_learn():
+    state = trained(optax.adam(1e-2), jnp.float8_e4m3fn, 10, slope=1e-2)
+    assert np.float32(state.params).mean() == pytest.approx(0.9, abs=0.01)
+
+
+def test_an_optimiser_s_own_numbers_are_float32():
+    optimizer = optax.chain(optax.trace(0.9), optax.contrib.reduce_on_plateau())
+    params = {"w": jnp.ones(2, jnp.bfloat16), "gain": jnp.bfloat16(1)}
+    momentum, plateau = ju.init_state(params, optimizer).opt_state
+    chex.assert_trees_all_equal_dtypes(momentum.trace, params)
+    assert plateau.best_value.dtype == plateau.scale.dtype == jnp.float32
+
+
+@pytest.mark.parametrize(("conjugate", "expected"), [(None, 1j), (True, 1j), (False, -1j)])
+def test_complex_gradients_are_conjugated_unless_the_optimiser_does_it(conjugate, expected):
+    sgd = optax.sgd(1.0)
+    step = ju.make_step(ju.mean_grad(lambda w, x, key: -w.imag * x), sgd, conjugate=conjugate)
+    assert step(ju.init_state(jnp.complex64(0), sgd), ONES)[0].params == expected
+
+
+@pytest.mark.parametrize("renew", [None, "same", "next"])
+def test_a_gradient_function_of_your_own_may_not_draw_from_a_frozen_key(renew):
+    def grad_fn(w, x, key, state):
+        new = {None: None, "same": state, "next": {"dropout": jax.random.fold_in(state["dropout"], 1)}}[renew]
+        return ju.Gradient(jax.random.normal(state["dropout"]), {}, new)
+
+    sgd = optax.sgd(1.0)
+    step, state = ju.make_step(grad_fn, sgd), ju.init_state(0.0, sgd, model_state={"dropout": KEY})
+    if renew == "next":
+        assert step(state, ONES)[0].params == -jax.random.normal(KEY)
+    else:
+        with pytest.raises(ValueError, match="model_state leaf 'dropout'"):
+            step(state, ONES)
+
+
+def test_a_private_step_may_carry_a_key_that_it_does_not_draw_from():
+    plan, sgd = ju.plan_privacy(8, 8, 2, noise_mult=1.0, delta=1e-5), optax.sgd(0.1)
+    step = ju.make_step(ju.private_grad(lambda w, x, key, state: w * x, plan, 1.0), sgd)
+    assert step(ju.init_state(1.0, sgd, model_state=KEY), ju.poisson_batches(np.ones(8), plan)(0))[0].step == 1
+
+
+def test_a_negative_weight_cannot_pass_under_jit():
+    grad_fn = jax.jit(ju.mean_grad(lambda w, x, key: ju.Loss(w * x, weights=x)))
+    assert np.isnan(grad_fn(1.0, np.float32([2, -1]), KEY).metrics["loss"])

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Measured', 'as_examples', 'one_example', 'Clipped', 'clip_and_sum']
 
-# %% ../../nbs/internals/clipping/8_clipped_sum.ipynb #a7604953
+# %% ../../nbs/internals/clipping/8_clipped_sum.ipynb #a7133abb
 import functools
 import itertools
 import math
@@ -26,9 +26,19 @@ from .._core.checks import widen
 from .._core.jaxprs import trace_jaxpr
 from .._core.meshes import explicit_mesh, on_auto_axes
 from .._core.precision import cast_loss, wide_grad
-from .._core.rows import Grouped, Padded, call_loss, check_params, fill_groups, split_rows, unpad, weighted_means
+from jaxutils._core.rows import (
+    Grouped,
+    Padded,
+    check_params,
+    checked_loss,
+    fill_padding,
+    one_mask,
+    split_rows,
+    unpad,
+    weighted_means,
+)
 
-# %% ../../nbs/internals/clipping/8_clipped_sum.ipynb #b9a199d1
+# %% ../../nbs/internals/clipping/8_clipped_sum.ipynb #f330dc63
 class Measured(NamedTuple):
     """One example's gradient, its norm, and the means of its loss and metrics.
 
@@ -43,20 +53,20 @@ class Measured(NamedTuple):
 
 def as_examples(batch: Any) -> tuple[Any, jax.Array]:
     "The rows or users of any batch, safe to compute on, and the mask of the real ones."
-    inner = batch
-    while isinstance(inner, Padded):
-        inner = inner.batch
-    if not isinstance(inner, Grouped):
+    if not isinstance(batch, Padded | Grouped) or not isinstance(users := one_mask(batch), Grouped):
         return unpad(batch)
-    users = fill_groups(batch)
-    return users, users.mask.any(1)
+
+    def fill(rows: Any, mask: jax.Array) -> Any:
+        return fill_padding(jax.vmap(fill_padding)(rows, mask), mask.any(1))
+
+    return Grouped(on_auto_axes(fill)(*users), users.mask), users.mask.any(1)
 
 
 def _measure(leaves: list[Known]) -> tuple[list[list[Block]], jax.Array]:
     blocks = lax.optimization_barrier([blocks_of(leaf) for leaf in leaves])
     return blocks, norm_of_blocks(list(itertools.chain(*blocks)))
 
-# %% ../../nbs/internals/clipping/8_clipped_sum.ipynb #4fa8ce7f
+# %% ../../nbs/internals/clipping/8_clipped_sum.ipynb #859ef136
 def one_example(loss_fn: Callable[..., Any], params: Any, key: Any, state: Any, example: Any, index: Any) -> Measured:
     "Measure the example at `index` in its batch."
     leaves, structure = jax.tree.flatten(params)
@@ -66,7 +76,7 @@ def one_example(loss_fn: Callable[..., Any], params: Any, key: Any, state: Any, 
         rows, mask = example if isinstance(example, Grouped) else (jax.tree.map(lambda x: x[None], example), None)
 
         def mean_loss(leaves: list[Any]) -> tuple[jax.Array, dict[str, jax.Array]]:
-            means = weighted_means(call_loss(loss_fn, jax.tree.unflatten(structure, leaves), rows, key, state), mask)
+            means = weighted_means(checked_loss(loss_fn, structure.unflatten(leaves), rows, key, state), mask)
             return means["loss"], means
 
         return wide_grad(mean_loss, leaves)

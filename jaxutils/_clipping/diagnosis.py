@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LeafCost', 'leaf_costs', 'check_examples']
 
-# %% ../../nbs/internals/clipping/9_diagnosis.ipynb #9e34c583
+# %% ../../nbs/internals/clipping/9_diagnosis.ipynb #eb4b1549
 import dataclasses
 import itertools
 from collections.abc import Callable
@@ -20,7 +20,7 @@ from .clipped_sum import Measured, as_examples, clip_and_sum, one_example
 from .footprint import footprint, largest_detours
 from .._core.jaxprs import trace_jaxpr
 from .._core.meshes import on_auto_axes
-from .._core.rows import call_loss, count_rows, per_row, unpad
+from .._core.rows import checked_loss, count_rows, per_row, unpad
 from .._core.sources import row_reader
 
 # %% ../../nbs/internals/clipping/9_diagnosis.ipynb #2abfccd2
@@ -62,7 +62,7 @@ def leaf_costs(loss_fn: Callable[..., Any], params: Any, batch: Any, state: Any)
     costs = [_leaf_cost(b, max(itertools.islice(detours, len(jax.tree.leaves(b))), default=0)) for b in blocks]
     return costs, footprint(found["jaxpr"], found["inputs"])[0]
 
-# %% ../../nbs/internals/clipping/9_diagnosis.ipynb #c0d16143
+# %% ../../nbs/internals/clipping/9_diagnosis.ipynb #2b1807e1
 def _interact(loss_fn: Callable[..., Any], params: Any, examples: Any, state: Any, picks: np.ndarray) -> bool:
     "Whether the loss of the first or the last of these examples depends on the others."
 
@@ -70,7 +70,7 @@ def _interact(loss_fn: Callable[..., Any], params: Any, examples: Any, state: An
     @on_auto_axes
     def values(params: Any, examples: Any, state: Any) -> jax.Array:
         rows, mask = unpad(examples)
-        losses = call_loss(loss_fn, params, rows, jax.random.key(0), state).values
+        losses = checked_loss(loss_fn, params, rows, jax.random.key(0), state).values
         return jnp.where(per_row(mask, losses), losses, 0).reshape(len(picks), -1)
 
     read = row_reader(examples)

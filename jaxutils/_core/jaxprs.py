@@ -6,7 +6,7 @@
 __all__ = ['Jaxpr', 'Eqn', 'CALL_PRIMITIVES', 'RUNS_PROGRAMS', 'trace_jaxpr', 'trace_call', 'scope_of', 'inner_jaxprs',
            'repeats_of', 'body_of', 'scan_counts', 'scan_options', 'recomputes', 'is_variable', 'among', 'atom_type',
            'column_axes', 'bind_equation', 'run_jaxpr', 'bind_on_auto_axes', 'tiled_product', 'retyped',
-           'cast_equation', 'with_variables', 'map_bodies', 'call_edited']
+           'cast_equation', 'with_variables', 'map_bodies']
 
 # %% ../../nbs/internals/core/6_jaxprs.ipynb #e78fa843
 import math
@@ -214,7 +214,7 @@ def with_variables(eqn: Eqn, operands: Sequence[Any], results: Sequence[Any]) ->
         params = params | {"update_jaxpr": jax.make_jaxpr(jax.lax.add)(scalar, scalar).jaxpr}
     return eqn.replace(invars=list(operands), outvars=list(results), params=params)
 
-# %% ../../nbs/internals/core/6_jaxprs.ipynb #b73f9ebc
+# %% ../../nbs/internals/core/6_jaxprs.ipynb #181cf0f5
 def map_bodies(eqn: Eqn, edit: Callable[[Jaxpr], Jaxpr]) -> Eqn:
     "`eqn` with each jaxpr among its parameters edited."
 
@@ -226,9 +226,3 @@ def map_bodies(eqn: Eqn, edit: Callable[[Jaxpr], Jaxpr]) -> Eqn:
         return tuple(map(edited, param)) if type(param) is tuple else param
 
     return eqn.replace(params={name: edited(param) for name, param in eqn.params.items()})
-
-
-def call_edited(fn: Callable[[], Any], edit: Callable[[Jaxpr], Jaxpr]) -> Any:
-    "The result of `fn()`, computed by an edited copy of its jaxpr."
-    traced, shapes = jax.make_jaxpr(fn, return_shape=True)()
-    return jax.tree.unflatten(jax.tree.structure(shapes), jax.core.eval_jaxpr(edit(traced.jaxpr), traced.consts))

@@ -45,7 +45,7 @@ def is_too_wide(leaf: Any) -> bool:
         return False
     return bool(np.any((leaf < jnp.iinfo(dtype).min) | (leaf > jnp.iinfo(dtype).max)))
 
-# %% ../../nbs/internals/core/2_leaves.ipynb #8bb59ab0
+# %% ../../nbs/internals/core/2_leaves.ipynb #7cde5292
 def numeric_leaves(argument: str, tree: Any, *, as_float: bool = False, keys: bool = False) -> tuple[list[Any], Any]:
     "The leaves of `tree`, fit to hand to JAX, and its structure. `as_float` says that the result will be floating."
     leaves, structure = jax.tree.flatten(tree)
@@ -62,7 +62,8 @@ def numeric_leaves(argument: str, tree: Any, *, as_float: bool = False, keys: bo
         )
         if not on_host and not isinstance(leaf, int | float | complex):
             got = type(leaf).__name__ + (f" of {leaf.dtype}" if hasattr(leaf, "dtype") else "")
-            raise TypeError(f"{label_at(argument, structure, i)} must be an array of numbers, got {got}")
+            hint = ". If its rows differ in length, pad them to one length" * got.endswith(" of object")
+            raise TypeError(f"{label_at(argument, structure, i)} must be an array of numbers, got {got}{hint}")
         if is_too_wide(leaf):
             if not as_float:
                 label = label_at(argument, structure, i)

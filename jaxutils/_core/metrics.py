@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['host_sum', 'as_floats', 'flat_row', 'numbers_of', 'Means']
 
-# %% ../../nbs/internals/core/9_metrics.ipynb #ca4159b4
+# %% ../../nbs/internals/core/9_metrics.ipynb #18b23d40
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,13 +14,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .checks import concrete, widen
+from .checks import concrete, has_dtype, widen
 
-# %% ../../nbs/internals/core/9_metrics.ipynb #a43a6c3d
+# %% ../../nbs/internals/core/9_metrics.ipynb #7c131cac
 def _is_real(value: Any) -> bool:
     "Whether `value` is a real number or an array of them. Bools count."
-    dtype = getattr(value, "dtype", object)
-    return isinstance(value, int | float) or any(jnp.issubdtype(dtype, k) for k in (jnp.floating, jnp.integer, bool))
+    return isinstance(value, int | float) or has_dtype(value, jnp.floating, jnp.integer, bool)
 
 
 def host_sum(label: str, value: Any) -> float:
