@@ -122,16 +122,17 @@ def test_complex_gradients_are_conjugated_unless_the_optimiser_does_it(conjugate
     assert step(ju.init_state(jnp.complex64(0), sgd), ONES)[0].params == expected
 
 
-@pytest.mark.parametrize("renew", [None, "same", "next"])
+@pytest.mark.parametrize("renew", [None, "same", "copy", "next"])
 def test_a_gradient_function_of_your_own_may_not_draw_from_a_frozen_key(renew):
     def grad_fn(w, x, key, state):
-        new = {None: None, "same": state, "next": {"dropout": jax.random.fold_in(state["dropout"], 1)}}[renew]
-        return ju.Gradient(jax.random.normal(state["dropout"]), {}, new)
+        new = {None: None, "same": state, "copy": jax.tree.map(jnp.copy, state)}
+        new["next"] = {"dropout": jax.random.fold_in(state["dropout"], 1)}
+        return ju.Gradient(1.0 * jax.random.poisson(state["dropout"], 99.0), {}, new[renew])
 
     sgd = optax.sgd(1.0)
     step, state = ju.make_step(grad_fn, sgd), ju.init_state(0.0, sgd, model_state={"dropout": KEY})
     if renew == "next":
-        assert step(state, ONES)[0].params == -jax.random.normal(KEY)
+        assert step(state, ONES)[0].params == -jax.random.poisson(KEY, 99.0)
     else:
         with pytest.raises(ValueError, match="model_state leaf 'dropout'"):
             step(state, ONES)

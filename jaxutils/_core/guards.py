@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ONLY_EAGER', 'WrapCheck', 'refusing_filler', 'refusing_frozen_keys']
 
-# %% ../../nbs/internals/core/7a_guards.ipynb #163bee2a
+# %% ../../nbs/internals/core/7a_guards.ipynb #4cc91e64
 import contextlib
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
@@ -14,8 +14,8 @@ import jax
 import numpy as np
 
 from .checks import is_key, leaf_label, named_leaves
-from .flow import Flow, Marks, Rule, follow
-from .jaxprs import Eqn, trace_call
+from .flow import PASS_THROUGH, Flow, Marks, Rule, follow
+from .jaxprs import RUNS_PROGRAMS, Eqn, trace_call
 from .leaves import is_too_wide
 from .rows import Loss
 
@@ -89,23 +89,36 @@ def refusing_filler(loss_fn: Callable[..., Any]) -> Callable[..., Any]:
 
     return guarded
 
-# %% ../../nbs/internals/core/7a_guards.ipynb #e5cefce1
+# %% ../../nbs/internals/core/7a_guards.ipynb #20b1d8d9
+_COPIES = RUNS_PROGRAMS | PASS_THROUGH | {"copy", "random_wrap", "random_unwrap", "reshard", "sharding_constraint"}
+
+
+def _noting_draws(eqn: Eqn, operands: list[Marks]) -> list[Marks] | None:
+    "Mark what is more than a copy. A draw also gets the set of inputs that its key came from."
+    if eqn.primitive.name in _COPIES:
+        return None
+    marks = Marks({"computed"}).union(*operands)
+    if eqn.primitive.name.startswith("random_") and not is_key(eqn.outvars[0].aval):
+        marks |= {frozenset(mark for mark in operands[0] if isinstance(mark, int))}
+    return [marks] * len(eqn.outvars)
+
+
 def _frozen_draws(loss_fn: Callable[..., Any], key: Any, state: Any, new_state: Any) -> list[str]:
     "The names of the leaves of `state` from which the result of `loss_fn(state, key)` draws the same at every step."
-    named, new = named_leaves(state), dict(named_leaves(state if new_state is None else new_state))
-    renewed = [i for i, (name, x) in enumerate(named) if new.get(name) is not x and hasattr(x, "dtype")]
-    keys = [i for i, (_, x) in enumerate(named) if is_key(x) or getattr(x, "dtype", None) == np.uint32]
-    if not (kept := set(keys) - set(renewed)):
+    named, new = named_leaves(state), dict(named_leaves(new_state))
+    if not (keys := {i for i, (_, x) in enumerate(named) if is_key(x) or getattr(x, "dtype", None) == np.uint32}):
         return []
-    fresh = renewed + [len(named)] * (key is not None)
 
-    def rule(eqn: Eqn, operands: list[Marks]) -> list[Marks] | None:
-        if eqn.primitive.name in ("random_bits", "random_gamma") and operands[0].isdisjoint(fresh):
-            return [operands[0] | {("drawn", i) for i in operands[0] & kept}]
-        return None
+    def new_state_first(*args: Any) -> tuple[Any, Any]:
+        return getattr(loss := loss_fn(*args), "model_state", None), loss
 
-    reached = Marks().union(*_flow_of(loss_fn, (state, key), [*kept, *fresh], rule).results)
-    return [named[i][0] for i in sorted(kept) if ("drawn", i) in reached]
+    returned = {i for i, (name, x) in enumerate(named) if new.get(name, x) is not x and hasattr(x, "dtype")}
+    own = {len(named)} if key is not None else set()
+    results = _flow_of(new_state_first, (state, key), [*keys | returned | own], _noting_draws).results
+    marks = dict(zip(new, results, strict=False))
+    fresh = own | {i for i in returned if marks[named[i][0]] != {i}}
+    frozen = [mark & keys for mark in Marks().union(*results) if isinstance(mark, frozenset) and not mark & fresh]
+    return [named[i][0] for i in sorted(set().union(*frozen))]
 
 # %% ../../nbs/internals/core/7a_guards.ipynb #2f7c6524
 def refusing_frozen_keys(loss_fn: Callable[..., Any]) -> Callable[..., Any]:
