@@ -6,7 +6,7 @@
 __all__ = ['mean_grad', 'accumulate_gradient', 'clip_grads', 'clip_grads_by_norm', 'global_l2_clip', 'grad_update', 'Loss',
            'Gradient']
 
-# %% ../nbs/02_grads.ipynb #96bbadc0
+# %% ../nbs/02_grads.ipynb #4835c876
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -30,7 +30,7 @@ from jaxutils._core.checks import (
 from ._core.guards import WrapCheck, refusing_filler, refusing_frozen_keys
 from ._core.leaves import check_like, numeric_leaves, scale_to_norm
 from ._core.meshes import on_auto_axes, unsharded
-from ._core.precision import cast_loss, is_narrow, spacing_at, wide_grad, with_full_range
+from ._core.precision import Narrowed, cast_loss, is_narrow, spacing_at, wide_grad, with_full_range
 from jaxutils._core.rows import (
     Gradient,
     Grouped,
@@ -70,7 +70,7 @@ def _whole_batch_grad(
         grads = jax.tree.map(lambda g: jnp.where(metrics["weight"] == 0, jnp.zeros_like(g), g), grads)
     return Gradient(grads, metrics, state if new_state is None else _next_state(state, new_state, mask))
 
-# %% ../nbs/02_grads.ipynb #f80ced9b
+# %% ../nbs/02_grads.ipynb #0129c2df
 def mean_grad(
     loss_fn: Callable[..., Any],  # `loss_fn(params, batch, key)`, with `model_state` fourth if there is one
     *,
@@ -106,7 +106,7 @@ def mean_grad(
         check_wrapping(params, batch=batch, key=key, model_state=model_state)
         return all_passes(params, batch, key, model_state)
 
-    return grad_fn
+    return Narrowed(grad_fn)
 
 # %% ../nbs/02_grads.ipynb #a3eb6302
 _all_ = ["Loss", "Gradient"]
