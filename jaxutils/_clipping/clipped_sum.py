@@ -66,7 +66,7 @@ def _measure(leaves: list[Known]) -> tuple[list[list[Block]], jax.Array]:
     blocks = lax.optimization_barrier([blocks_of(leaf) for leaf in leaves])
     return blocks, norm_of_blocks(list(itertools.chain(*blocks)))
 
-# %% ../../nbs/internals/clipping/8_clipped_sum.ipynb #859ef136
+# %% ../../nbs/internals/clipping/8_clipped_sum.ipynb #4b5f79bc
 def one_example(loss_fn: Callable[..., Any], params: Any, key: Any, state: Any, example: Any, index: Any) -> Measured:
     "Measure the example at `index` in its batch."
     leaves, structure = jax.tree.flatten(params)
@@ -76,7 +76,8 @@ def one_example(loss_fn: Callable[..., Any], params: Any, key: Any, state: Any, 
         rows, mask = example if isinstance(example, Grouped) else (jax.tree.map(lambda x: x[None], example), None)
 
         def mean_loss(leaves: list[Any]) -> tuple[jax.Array, dict[str, jax.Array]]:
-            means = weighted_means(checked_loss(loss_fn, structure.unflatten(leaves), rows, key, state), mask)
+            loss = checked_loss(loss_fn, jax.tree.unflatten(structure, leaves), rows, key, state)
+            means = weighted_means(loss, mask)
             return means["loss"], means
 
         return wide_grad(mean_loss, leaves)
