@@ -32,7 +32,8 @@ Job = Callable[[], object]  # It fails by raising, or by exiting with a status.
 def set_up_jax() -> None:
     """Test on the CPU, and keep what XLA compiles. JAX reads this when it is imported, in subprocesses too."""
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
-    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(CACHE / "jax"))
+    # Python 3.14 compresses entries with zstd, which earlier ones cannot read.
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(CACHE / "jax" / sys.implementation.cache_tag))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")  # tests compile many small programs
 
 
@@ -143,7 +144,7 @@ def main() -> None:
     if not given.lint:
         jobs |= file_jobs(paths, given.slow)
         set_up_jax()
-        for entry in CACHE.glob("jax/*"):
+        for entry in CACHE.glob("jax/*/*"):
             if not entry.stat().st_size:  # its writer was killed, and JAX would warn of it for ever
                 entry.unlink()
         for module in PRELOADED:
