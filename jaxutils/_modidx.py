@@ -2117,6 +2117,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                'jaxutils.runs._check_hooks': ('runs.html#_check_hooks', 'jaxutils/runs.py'),
                                'jaxutils.runs._divided': ('runs.html#_divided', 'jaxutils/runs.py'),
                                'jaxutils.runs._extend_row': ('runs.html#_extend_row', 'jaxutils/runs.py'),
+                               'jaxutils.runs._host_checksum': ('runs.html#_host_checksum', 'jaxutils/runs.py'),
                                'jaxutils.runs._is_donated': ('runs.html#_is_donated', 'jaxutils/runs.py'),
                                'jaxutils.runs._own_step': ('runs.html#_own_step', 'jaxutils/runs.py'),
                                'jaxutils.runs._saving_period': ('runs.html#_saving_period', 'jaxutils/runs.py')},

@@ -32,7 +32,7 @@ from ._storage.encoding import encode_tree
 from ._storage.shards import check_destination
 from .reporting import Mean
 
-# %% ../nbs/03e_runs.ipynb #296b1c7a
+# %% ../nbs/03e_runs.ipynb #f727ae46
 _NO_PASS = "Each pass of `for i in run` takes one record or apply, and none is open"
 
 
@@ -72,6 +72,12 @@ def _own_step(state: Any) -> int:
     return check_int("state.step", step, 0) if counts else 0
 
 
+def _host_checksum(leaves: list[Any]) -> int | None:
+    "A checksum of the NumPy arrays, or `None` if they are too large to read at every step."
+    arrays = [x for x in leaves if isinstance(x, np.ndarray)]
+    return hash(tuple(x.tobytes() for x in arrays)) if sum(x.nbytes for x in arrays) <= 2**16 else None
+
+
 def _is_donated(state: Any) -> bool:
     return any(isinstance(x, jax.Array) and x.is_deleted() for x in jax.tree.leaves(state))
 
@@ -95,7 +101,7 @@ def _extend_row(row: dict[str, Any], extra: Any, complain: Callable[[str], None]
         row |= {f"train/{name}": row.pop(name) for name in both}
     row |= extra
 
-# %% ../nbs/03e_runs.ipynb #bb1c22bc
+# %% ../nbs/03e_runs.ipynb #98bc6a27
 class Run:
     """The life of a training loop: its step count, history, checkpoints, best state, signals and privacy ledger.
 
@@ -235,6 +241,7 @@ class Run:
         recorded = None
         if not self._packed:
             recorded = jax.tree.flatten(state)
+            self._checksum = _host_checksum(recorded[0])
             metrics = flat_metrics(metrics, recorded[0])
         self.state, self.step, self._recorded, self._in_pass = state, self.step + 1, recorded, False
         self._unread.append(metrics)
@@ -438,6 +445,7 @@ class Run:
             self.history, self._window = folder.rewind(begun)
             self._best.resume(self.history, given, self.step)
         self._first, self._next_duty, self._recorded = self.step, self.step + 1, jax.tree.flatten(self.state)
+        self._checksum = _host_checksum(self._recorded[0])
         self._save_at, self._since = time.monotonic() + self._save_after, time.perf_counter()
         stack.callback(self._flush_writer)
         self._bar = stack.enter_context(progress_bar(self.step, self._steps, self._progress))
@@ -447,7 +455,8 @@ class Run:
         if self._finished_at == self.step:
             return
         with self._own_work():
-            doubt = self._go_back(in_place=True) if self._in_pass else None
+            unchanged = self._recorded and self._checksum and self._checksum == _host_checksum(self._recorded[0])
+            doubt = self._go_back(in_place=not unchanged) if self._in_pass else None
             if self._ended() and (self._unread or self._window.steps):
                 self._log()
             elif not self._ended() and not self._signals.caught:

@@ -127,6 +127,16 @@ def test_a_break_in_the_middle_of_a_pass_saves_no_half_of_it(tmp_path, harm):
     assert train(None, run_dir=tmp_path).state == 5
 
 
+def test_a_break_before_the_pass_has_touched_a_small_buffer_saves_it(tmp_path):
+    with ju.Run({"visits": np.zeros(9)}, 9, run_dir=tmp_path) as run:
+        for i in run:
+            if i == 3:
+                break
+            run.state["visits"][i] = 1
+            run.record(run.state, {})
+    assert ju.load_run(tmp_path).last()["visits"].sum() == 3
+
+
 def test_a_state_that_has_grown_keeps_its_classes(tmp_path):
     def step(state, i):
         state["visits"][i] += 1
