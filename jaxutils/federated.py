@@ -220,7 +220,7 @@ def _without_new_state(loss_fn: Callable[..., Any]) -> Callable[..., Any]:
         "bias its statistics. Use group or layer normalisation, or federated_round, which averages the state",
     )
 
-# %% ../nbs/04a_federated.ipynb #122d37b1
+# %% ../nbs/04a_federated.ipynb #952eef46
 def federated_grad(
     loss_fn: Callable[..., Any],  # As for `mean_grad`; it may read a `model_state` but not return one
     optimizer: optax.GradientTransformation,  # The clients' optimiser, which each starts afresh in every round
@@ -251,9 +251,9 @@ def federated_grad(
         raise ValueError("plan and clip go together: the plan's noise hides a client only if its update is bounded")
     size = None if local_batch_size is None else check_int("local_batch_size", local_batch_size)
     loss_fn = _without_new_state(loss_fn) if plan is None else stateless(loss_fn)
-    local_grad = mean_grad(functools.partial(checked_loss, loss_fn))  # which gives a scalar metric to each row
+    local_grad: Any = mean_grad(functools.partial(checked_loss, loss_fn))  # which gives a scalar metric to each row
     training = _LocalTraining(
-        local_grad, optax.with_extra_args_support(optimizer), check_int("local_steps", local_steps), size
+        local_grad.full_range, optax.with_extra_args_support(optimizer), check_int("local_steps", local_steps), size
     )
     run = functools.partial(_sum_over_clients, training, check_int("microbatches", microbatches))
     if plan is not None:

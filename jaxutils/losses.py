@@ -279,7 +279,7 @@ def topk_correct(
     hits = _topk_hits(scores, _check_topk_labels(labels, scores.shape, mask), mask, ks)
     return {f"{prefix}top_{k}_acc": hit for k, hit in zip(ks, hits, strict=True)}
 
-# %% ../nbs/03_losses.ipynb #cdf07455
+# %% ../nbs/03_losses.ipynb #12cc6678
 def any_in(
     prediction: ArrayLike,  # `(n, ...)`
     target: ArrayLike,  # `(n, ...)`; the other axes need not match
@@ -299,4 +299,5 @@ def any_in(
     if not found.ndim or found.shape[:1] != wanted.shape[:1]:
         raise ValueError(f"prediction and target must share a first axis, got shapes {found.shape} and {wanted.shape}")
     per_row = wanted.reshape(len(wanted), *[1] * (found.ndim - 1), math.prod(wanted.shape[1:]))
-    return (found[..., None] == per_row).any(-1)
+    same_sign = (found[..., None] < 0) == (per_row < 0)  # beside an int32, JAX takes a large uint32 for a negative
+    return ((found[..., None] == per_row) & same_sign).any(-1)

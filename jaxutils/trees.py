@@ -370,7 +370,7 @@ def flatten_haiku_tree(
             flat[path], sources[path] = value, module
     return flat
 
-# %% ../nbs/00a_trees.ipynb #656d6e80
+# %% ../nbs/00a_trees.ipynb #24c9b9c7
 def stack_trees(
     trees: Iterable[Any],  # At least one; all of one structure and the same shapes
 ) -> Any:  # One tree, whose leaves have a new first axis
@@ -388,6 +388,10 @@ def stack_trees(
     rows = [numeric_leaves(f"trees[{i}]", tree, keys=True)[0] for i, tree in enumerate(members)]
     for i, tree in enumerate(members):
         check_like(tree, f"trees[{i}]", members[0], "trees[0]")
+    for (name, _), *leaves in zip(named_leaves(members[0]), *rows, strict=True):
+        kinds = {jnp.result_type(x) for x in leaves}
+        if np.dtype("uint32") in kinds and jnp.result_type(*kinds) == np.int32:
+            raise ValueError(f"{leaf_label('trees', name)} is uint32 in some and signed in others, so it could wrap")
     return jax.tree.unflatten(jax.tree.structure(members[0]), map(jnp.stack, zip(*rows, strict=True)))
 
 # %% ../nbs/00a_trees.ipynb #f01e0d5d

@@ -198,3 +198,9 @@ def no_noise():
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_small_gradient_of_float16_parameters_reaches_a_client_s_optimiser():
+    grad_fn = ju.federated_grad(lambda w, x, key: 1e-9 * x * w.astype(jnp.float32), optax.sgd(1e9))
+    cohort = ju.Grouped(np.ones((1, 2), np.float32), np.ones((1, 2), bool))
+    assert float(grad_fn(jnp.float16(1), cohort, jax.random.key(0)).grads) == pytest.approx(1, rel=0.01)
