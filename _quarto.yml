@@ -28,6 +28,7 @@ website:
           - tutorials/old_pickle.ipynb
           - tutorials/there_and_back.ipynb
           - tutorials/private_training.ipynb
+          - tutorials/correlated_noise.ipynb
           - tutorials/published_result.ipynb
           - tutorials/auditing.ipynb
           - tutorials/federated.ipynb
