@@ -79,11 +79,9 @@ def worker(index, address, folder):
     with pytest.warns(UserWarning, match="step 3 aside"):
         assert whole.restore()[0] == 2
 
-    with pytest.warns(UserWarning, match="blocks") as caught:
-        for step in (5, 6):
-            whole.save(step, state(step, "local"), wait=False)
-            assert ju.load_pytree(folder / f"whole/step_{step:08d}")["step"] == step
-    assert len(caught) == 1
+    for step in (5, 6):  # on several processes, a background save is done when it returns
+        whole.save(step, state(step, "local"), wait=False)
+        assert ju.load_pytree(folder / f"whole/step_{step:08d}")["step"] == step
     fsspec.register_implementation("shared", Shared)
     far = ju.Checkpoints(f"shared://{folder}/far", keep=2)
     with pytest.raises(ValueError, match="spread over several hosts.*shared://"):

@@ -174,11 +174,17 @@ def test_clients_that_send_other_dtypes_give_one_result_in_any_order():
     assert one.dtype == other.dtype == jnp.float32 and one.tolist() == other.tolist() == pytest.approx([1, 3.0005])
 
 
-def test_integers_that_would_wrap_warn_once_in_a_round():
-    client = constant(jnp.zeros(1))._replace(batches=lambda step: {"time": np.array([2**40])})
-    with pytest.warns(UserWarning, match="'time'") as caught:
-        ju.federated_round(ju.init_state(jnp.zeros(1), SGD), [client, client], 2)
-    assert len(caught) == 1
+def test_integers_that_would_wrap_are_refused_if_a_client_reads_them():
+    def silo(name):
+        def step(state, batch):
+            return state._replace(params=state.params + batch[name]), {}
+
+        return ju.Client(step, lambda i: {"time": np.array([2**40]), "x": np.ones(1)}, jax.random.key(0))
+
+    state = ju.init_state(jnp.zeros(1), SGD)
+    assert ju.federated_round(state, [silo("x")], 2)[0].params == 2
+    with pytest.raises(ValueError, match="'time'"):
+        ju.federated_round(state, [silo("time")], 2)
 
 
 @pytest.mark.parametrize("wrapped", [False, True])

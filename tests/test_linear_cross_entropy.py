@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 from numpy.testing import assert_allclose
 
 import jaxutils as ju
-from jaxutils._losses import tiles
+from jaxutils._losses import logits as tiles
 
 TOKEN_TILE, VOCAB_TILE = tiles.CPU_TILING[:2]
 VOCAB = 2 * VOCAB_TILE + 37

@@ -204,6 +204,14 @@ def test_every_kind_of_leaf_gets_the_whole_noise_on_the_grid(options):
     assert (draws * 256 % 1 == 0).all() and (draws * 128 % 1 != 0).any()
 
 
+def test_a_step_draws_its_noise_in_one_loop():
+    plan, optimizer = make_plan(), optax.sgd(0.1, momentum=0.9)
+    step = ju.make_step(ju.private_grad(sum_loss, plan, 1.0), optimizer)
+    draw = ju.poisson_batches(np.ones(200, np.float32), plan)(0)
+    text = step.lower(ju.init_state(jnp.zeros((64, 128)), optimizer), draw).compile().as_text()
+    assert sum(part.count("u32[64,128]") > 50 for part in text.split("\n\n")) == 1
+
+
 def test_a_traced_bound_sets_the_noise_and_its_grid():
     plan = make_plan(batch_size=1, seed=0)
     noise = jax.jit(lambda clip: ju.private_grad(sum_loss, plan, clip)(jnp.zeros(20_000), EMPTY, KEY).grads)

@@ -78,7 +78,7 @@ def stateless(loss_fn: Callable[..., Any], message: str = _STATE_LEAKS) -> Calla
 
     return checked
 
-# %% ../../nbs/internals/privacy/7_mechanism.ipynb #40dbe6f5
+# %% ../../nbs/internals/privacy/7_mechanism.ipynb #6ce52cd2
 def _folded(words: Any, key: Any) -> jax.Array:
     secret = jax.random.wrap_key_data(jnp.asarray(words), impl="threefry2x32")
     for word in jax.random.key_data(typed_key("key", key)):
@@ -100,18 +100,19 @@ def private_gradient(
     @jax.jit
     @on_auto_axes
     def compiled(params: Any, batch: Any, key: Any, model_state: Any) -> tuple[Any, dict[str, jax.Array]]:
-        words, deviation, noise = public, widen(clip) * terms.noise_mult, getattr(batch, "noise", None)
+        count: Any = terms.batch_size
+        words, noise = public, getattr(batch, "noise", None)
         if isinstance(batch, Draw):
             words = batch.ticket[0, : len(public)] ^ public
-            deviation = jnp.where(is_sealed(batch.ticket, batch.mask), deviation, jnp.nan)
+            count = jnp.where(is_sealed(batch.ticket, batch.mask), jnp.float32(count), jnp.nan)
             batch = batch.plain(batch.batch, batch.mask)
         key = _folded(words[LOSS_KEY], key)
         total, metrics = clipped(params, batch, key, model_state)
         if terms.noise_mult == 0:
-            return jax.tree.map(lambda x: x / terms.batch_size, total), metrics
+            return jax.tree.map(lambda x: x / count, total), metrics
         fresh = functools.partial(normals, words[NOISE], jax.random.key_data(key), secure=terms.secure)
         noise_for = fresh if terms.bands == 1 else functools.partial(carried_noise, noise)
-        return noisy_mean(total, deviation, terms.batch_size, noise_for), metrics
+        return noisy_mean(total, widen(clip) * terms.noise_mult, count, noise_for), metrics
 
     check_wrapping = WrapCheck(compiled)
 

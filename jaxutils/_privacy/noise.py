@@ -127,13 +127,13 @@ def _on_grid(x: jax.Array, deviation: jax.Array) -> jax.Array:
 
 _on_grid.defjvp(lambda primals, tangents: (_on_grid(*primals), tangents[0]))
 
-# %% ../../nbs/internals/privacy/2_noise.ipynb #8c06bae7
+# %% ../../nbs/internals/privacy/2_noise.ipynb #cf3927a8
 def normals(secret: Any, nonce: Any, shapes: list[tuple[int, ...]], secure: bool) -> list[jax.Array]:
     "Standard normals, from a `secret` of eight words and a `nonce` of two that it has not met before."
     return (_chacha_normals if secure else _threefry_normals)(secret, nonce, shapes)
 
 
-def noisy_mean(total: Any, deviation: jax.Array, count: int, noise_for: Callable[[list], list[jax.Array]]) -> Any:
+def noisy_mean(total: Any, deviation: jax.Array, count: Any, noise_for: Callable[[list], list[jax.Array]]) -> Any:
     "`(total + deviation · noise) / count`. `noise_for(shapes)` gives the noise of each real part of its leaves."
 
     def mean(x: jax.Array, noise: jax.Array) -> jax.Array:
