@@ -82,7 +82,7 @@ def _fits_in(number: Any, dtype: np.dtype) -> bool:
         return False  # the smallest floats have no infinity, and would give their largest value
     with np.errstate(all="ignore"):
         cast = complex(np.float64(number).astype(dtype)).real
-    return np.isfinite(cast) if np.isfinite(float(number)) else repr(cast) == repr(number)
+    return bool(np.isfinite(cast)) if np.isfinite(float(number)) else repr(cast) == repr(number)
 
 # %% ../../nbs/internals/readers/8_casting.ipynb #6d2e0f9b
 def lost_in_cast(leaf: Any, value: Any) -> str | None:
