@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['PARTIAL', 'Location', 'without_secrets', 'LastingExecutor', 'partial_name', 'Url', 'exists', 'is_file', 'is_dir',
-           'all_below', 'stamp_of', 'as_path', 'as_location', 'local_copy', 'read_start', 'Damaged']
+           'read_if_there', 'all_below', 'stamp_of', 'as_path', 'as_location', 'local_copy', 'read_start', 'Damaged']
 
 # %% ../../nbs/internals/files/1_paths.ipynb #f6c9aa1f
 import errno
@@ -276,7 +276,7 @@ class Url:
 
 Location = Path | Url
 
-# %% ../../nbs/internals/files/1_paths.ipynb #c07012d4
+# %% ../../nbs/internals/files/1_paths.ipynb #581a1db9
 def _mode(location: Location) -> int:
     "The kind of file, as `stat` gives it; 0 if it is absent."
     if isinstance(location, Url):
@@ -297,6 +297,14 @@ def is_file(location: Location) -> bool:
 
 def is_dir(location: Location) -> bool:
     return stat.S_ISDIR(_mode(location))
+
+
+def read_if_there(location: Location) -> bytes | None:
+    "A file's contents, or `None` if it is absent."
+    try:
+        return location.read_bytes()
+    except FileNotFoundError:
+        return None
 
 
 def all_below(folder: Path) -> Iterator[Path]:

@@ -6,7 +6,7 @@
 __all__ = ['gate', 'private_gradients', 'Verdict', 'is_jitted', 'untraceable', 'wrap_check', 'check_step', 'is_at_hand',
            'run_private', 'checked_call']
 
-# %% ../../nbs/internals/privacy/6_check.ipynb #86768fa0
+# %% ../../nbs/internals/privacy/6_check.ipynb #33872007
 import functools
 import itertools
 import weakref
@@ -19,7 +19,7 @@ from jax.interpreters import ad, batching, mlir
 
 from .._core.checks import path_name
 from .._core.flow import PASS_THROUGH, Marks, follow
-from .._core.guards import WrapCheck
+from .._core.guards import ONLY_EAGER, WrapCheck
 from .._core.jaxprs import Eqn, Jaxpr, atom_type, inner_jaxprs, repeats_of
 from .bands import noise_of_step
 from .draws import Budget, Draw, draws_in, is_draw
@@ -169,7 +169,7 @@ def _verdict(traced: Any, batch: Any) -> Verdict | None:
         raise _leak("A callback or print in the step", flow.escaped)
     return Verdict(budget, number, leaves)
 
-# %% ../../nbs/internals/privacy/6_check.ipynb #6929a68e
+# %% ../../nbs/internals/privacy/6_check.ipynb #3149083c
 _verdicts: weakref.WeakKeyDictionary[Jaxpr, Verdict | None] = weakref.WeakKeyDictionary()
 _JITTED = type(jax.jit(abs))
 
@@ -190,7 +190,7 @@ def _checked(jitted: Any, state: Any, batch: Any) -> Verdict | None:
     try:
         with jax.disable_jit(False):
             traced = jitted.trace(state, batch)
-    except (jax.errors.JAXTypeError, jax.errors.JAXIndexError, jax.errors.UnexpectedTracerError) as error:
+    except (*ONLY_EAGER, jax.errors.UnexpectedTracerError) as error:
         raise untraceable(error) from error
     if (key := traced.jaxpr.jaxpr) not in _verdicts:
         _verdicts[key] = _verdict(traced, batch)

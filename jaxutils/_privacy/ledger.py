@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['recorded_segments', 'Ledger']
 
-# %% ../../nbs/internals/privacy/8_ledger.ipynb #d480b55a
+# %% ../../nbs/internals/privacy/8_ledger.ipynb #c344ee9e
 import functools
 import math
 import uuid
@@ -21,6 +21,7 @@ import numpy as np
 from .._core.checks import warn
 from .._files.atomic import write_atomically
 from .._files.json_text import read_rows
+from .._files.paths import read_if_there
 from .._files.processes import on_first, process_and_count
 from .check import Verdict, check_step, is_jitted, run_private, untraceable, wrap_check
 from .draws import HOW_TO_FOLLOW, Budget, Draw, draws_in, is_draw
@@ -36,20 +37,13 @@ from jaxutils._privacy.segments import (
 )
 from .._storage.steps import complete_steps
 
-# %% ../../nbs/internals/privacy/8_ledger.ipynb #d642f99f
-def _contents(path: Any) -> bytes | None:
-    try:
-        return path.read_bytes()
-    except FileNotFoundError:
-        return None
-
-
+# %% ../../nbs/internals/privacy/8_ledger.ipynb #4e3c0b25
 def _read_folder(folder: Any) -> tuple[int, str | None]:
     "The furthest step that a run folder shows, and the text of its ledger."
-    last_lines = (_contents(folder / "metrics.jsonl") or b"").rsplit(b"\n", 2)[-2:]
+    last_lines = (read_if_there(folder / "metrics.jsonl") or b"").rsplit(b"\n", 2)[-2:]
     shown = [row["step"] for row in read_rows(b"\n".join(last_lines))[0]]
     shown += complete_steps(folder / "checkpoints") + complete_steps(folder / "best")
-    ledger = _contents(folder / LEDGER_FILE)
+    ledger = read_if_there(folder / LEDGER_FILE)
     return max(shown, default=0), None if ledger is None else ledger.decode(errors="replace")
 
 

@@ -6,7 +6,7 @@
 __all__ = ['set_aside', 'read_config', 'saved_outline', 'on_host', 'model_state_of', 'with_model_state', 'read_record',
            'read_state', 'RunFolder', 'Best']
 
-# %% ../../nbs/internals/run/5_folder.ipynb #efd35f21
+# %% ../../nbs/internals/run/5_folder.ipynb #d752339c
 import dataclasses
 import errno
 import itertools
@@ -30,7 +30,7 @@ import xxhash
 from .._core.checks import named_leaves, path_name, printable, warn
 from .._files.atomic import make_folder, sync_file, write_atomically
 from .._files.json_text import decode_json, encode_json, read_rows
-from .._files.paths import Damaged, Location, as_location, exists, is_dir, local_copy
+from .._files.paths import Damaged, Location, as_location, exists, is_dir, local_copy, read_if_there
 from .._files.processes import everywhere, on_first, process_and_count
 from .comparing import config_changes, tree_digest
 from .history import Ranking, Window, number_in
@@ -42,7 +42,7 @@ from .._storage.tree_file import TREE_FILE, local_tree, read_safetensors, read_t
 from ..checkpoints import Checkpoints
 from ..config import load_json, slurm_infos
 
-# %% ../../nbs/internals/run/5_folder.ipynb #69aafc98
+# %% ../../nbs/internals/run/5_folder.ipynb #b5f14994
 def set_aside(path: Any, why: str, copy: bool = False) -> None:
     "Give a file or a step's folder a name that no run looks at, and say so. A `copy` leaves the file as well."
     names = (path.with_name(f"{path.name}.set-aside-{i}") for i in itertools.count(1))
@@ -57,14 +57,7 @@ def set_aside(path: Any, why: str, copy: bool = False) -> None:
             (path / name).rename(target / name)
     warn(printable(f"{why}. It is kept as {target}"))
 
-
-def _read_if_there(path: Location) -> bytes:
-    try:
-        return path.read_bytes()
-    except FileNotFoundError:
-        return b""
-
-# %% ../../nbs/internals/run/5_folder.ipynb #24c32a30
+# %% ../../nbs/internals/run/5_folder.ipynb #78e5943f
 def read_config(path: Location) -> dict[str, Any]:
     "What a `config.json` holds."
     with local_copy(path) as file:
@@ -89,7 +82,7 @@ def _record_config(path: Location, config: dict[str, Any], resuming: bool) -> No
                 f"config differs from the one that the run in {path.parent} began with: {changes}. "
                 f"Use another run_dir, or edit {path.name} there if the change is meant."
             )
-        if not facts.keys() <= old.keys() or _read_if_there(path.with_name("metrics.jsonl")):
+        if not facts.keys() <= old.keys() or read_if_there(path.with_name("metrics.jsonl")):
             set_aside(path, f"{path} is from another run or program", copy=True)
     write_atomically(path, encode_json(config | facts, indent=2))
 
@@ -143,7 +136,7 @@ def _can_regrow(like: Any, state: Any) -> bool:
     regrown: Any = jax.tree.structure(_regrown(like, decode_tree(*encode_tree(state)), {}))
     return regrown == jax.tree.structure(state)
 
-# %% ../../nbs/internals/run/5_folder.ipynb #7c3acee2
+# %% ../../nbs/internals/run/5_folder.ipynb #3eee33b6
 def model_state_of(state: Any) -> Any:
     return state.get("model_state") if isinstance(state, dict) else getattr(state, "model_state", None)
 
@@ -157,11 +150,11 @@ def _older_record(run: Location, step: int) -> dict[str, Any]:
     record: dict[str, Any] = {"older": True, "window": {"seconds": 0.0}}
     for path in (run / ".unlogged" / f"{step}.json", run / ".unlogged.json"):
         with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            window = decode_json(_read_if_there(path))[str(step)]
+            window = decode_json(read_if_there(path) or b"")[str(step)]
             rows, checked = window.pop("rows", None), Window(**window)
             checked.row(step, count_bad=True, timed=True)
             record |= {"window": window | {"dotted": True}, "rows": rows}
-    digest = _read_if_there(run / "model_state.digest").decode("utf-8-sig", "replace").strip()
+    digest = (read_if_there(run / "model_state.digest") or b"").decode("utf-8-sig", "replace").strip()
     return record | {"frozen": digest or None}
 
 
@@ -221,7 +214,7 @@ def read_state(
         state = jax.tree.map(_widened, state, like)
     return with_model_state(state, copy_tree(weights)) if left_out else state
 
-# %% ../../nbs/internals/run/5_folder.ipynb #01531c67
+# %% ../../nbs/internals/run/5_folder.ipynb #9946d40d
 class _HistoryFile:
     "Only process 0 uses this."
 
@@ -231,7 +224,7 @@ class _HistoryFile:
     def rewind(self, step: int | None, record: dict[str, Any]) -> list[dict[str, Any]]:
         "The rows up to the checkpoint `step`, which are all that the file holds afterwards."
         path, timed = self.path, "seconds" in record.get("window", {})
-        rows, unreadable = read_rows(found := _read_if_there(path))
+        rows, unreadable = read_rows(found := read_if_there(path) or b"")
         ours = {row["step"]: row for row in rows if "steps_per_second" in row or not timed}
         tail = found.rpartition(b"\n")[2].strip(b"\0 \r\t")[:8]
         if unreadable or len(ours) < len(rows) or not b'{"step":'.startswith(tail):
