@@ -1,6 +1,6 @@
 """The utils.py of a JAX project, written once."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
