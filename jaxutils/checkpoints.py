@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Checkpoints']
 
-# %% ../nbs/01b_checkpoints.ipynb #44ee88d2
+# %% ../nbs/01b_checkpoints.ipynb #b8824589
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -13,114 +13,63 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ._core.checks import check_int, printable, require, warn
-from ._files.atomic import make_folder
+from ._core.checks import check_int, printable, warn
 from ._files.json_text import decode_json, encode_json
 from ._files.paths import Damaged, Location, Url, as_location, exists, stamp_of
-from ._files.processes import everywhere, on_first, process_and_count
-from ._storage.arrays import hold_values
-from ._storage.container import read_header
+from ._files.processes import everywhere, on_first, process_and_count, together
+from ._storage.arrays import Held
 from ._storage.encoding import encode_tree
 from ._storage.shards import check_destination, save_shards, spans_hosts
-from jaxutils._storage.steps import (
-    background_saves,
-    clear_way,
-    complete_steps,
-    prune_steps,
-    set_step_aside,
-    step_folder,
-    tidy_step,
-)
+from ._storage.steps import background_saves, clear_way, complete_steps, set_step_aside, step_folder, tidy_step
 from ._storage.tree_file import TREE_FILE, local_tree, read_extra, read_tree_file, write_tree
 
-# %% ../nbs/01b_checkpoints.ipynb #dff1bc01
-def _encode_everywhere(directory: Location, step: Any, tree: Any) -> tuple[int, Any, dict[str, Any], dict[str, Any]]:
-    "The step, the tree's description, the arrays that this process holds whole, and the others. All must agree."
-    encoded = []
-
-    def encode() -> list[Any]:
-        number, (description, arrays) = check_int("step", step, 0), encode_tree(tree)
-        spread = {name: arrays.pop(name) for name in list(arrays) if spans_hosts(arrays[name])}
-        if spread:
-            check_destination(directory, spread)
-            require("orbax.checkpoint", "multihost")
-        encoded.append((number, description, arrays, spread))
-        return [number, list(spread)]
-
-    steps, spread = zip(*everywhere(encode), strict=True)
+# %% ../nbs/01b_checkpoints.ipynb #af049346
+def _write_step(directory: Location, keep: int | None, extra: Any, step: int, description: Any, arrays: dict) -> None:
+    "Write an encoded step, then prune. Every process calls it."
+    spread = {name: arrays.pop(name) for name in list(arrays) if spans_hosts(arrays[name])}
+    steps, names = zip(*everywhere(lambda: [step, list(spread)]), strict=True)
     if len(set(steps)) > 1:
         raise ValueError(f"step must be the same in every process, got {list(steps)}")
-    if any(names != spread[0] for names in spread):
-        raise ValueError(f"tree must have the same leaves spread over the hosts in every process, got {list(spread)}")
-    return encoded[0]
-
-# %% ../nbs/01b_checkpoints.ipynb #ddc316dd
-def _write_step(
-    directory: Location, keep: int | None, extra: Any, step: int, description: Any, arrays: dict, spread: dict
-) -> None:
-    "Write an encoded step, then prune."
-    folder, known, shards = step_folder(directory, step), None, None
-
-    def prepare() -> str:
-        nonlocal known
-        known = clear_way(directory, step)
-        if spread:
-            make_folder(folder)
-        return f"shards-{os.urandom(8).hex()}"
+    if any(theirs != names[0] for theirs in names):
+        raise ValueError(f"tree must have the same leaves spread over the hosts in every process, got {list(names)}")
+    check_destination(directory, spread)
+    folder, first = step_folder(directory, step), process_and_count()[0] == 0
+    prune = together(lambda: clear_way(directory, step) if first else None)
+    shards = save_shards(folder, spread) if spread and isinstance(folder, Path) else None
 
     def commit() -> None:
-        if not spread:
-            prepare()
         try:
             write_tree(folder, description, arrays, shards, extra)
         except BaseException:
             tidy_step(folder)
             raise
-        prune_steps(directory, keep, step, known)
+        prune(keep)
 
-    if spread and isinstance(folder, Path):
-        shards = save_shards(folder / on_first(prepare), spread)
     on_first(commit)
 
-# %% ../nbs/01b_checkpoints.ipynb #57177dd1
-def _start_step(directory: Location, keep: int | None, extra: Any, step: Any, tree: Any) -> None:
-    "Take the values of `tree`, and write them as a step on a thread."
-    step = check_int("step", step, 0)
-
-    def prepare() -> Callable[[], None]:
-        description, arrays = encode_tree(tree)
-        return partial(
-            _write_step, directory, keep, extra, step, description, {k: hold_values(x) for k, x in arrays.items()}, {}
-        )
-
-    background_saves.start(directory, f"step {step} to {directory}", prepare)
-
-# %% ../nbs/01b_checkpoints.ipynb #1376e388
+# %% ../nbs/01b_checkpoints.ipynb #1ce96116
 def _load_step(folder: Location, like: Any) -> Any:
     "The tree of one step. Every process checks its part before any of them touches a device."
-    finish: list[Callable[[], Any]] = []
 
-    def read() -> None:
+    def read() -> Callable[[], Any]:
         with ExitStack() as opened:  # an error passes through it, and so gets the URL, before the others hear of it
-            with open(opened.enter_context(local_tree(folder)) / TREE_FILE, "rb") as file:
-                finish.append(read_tree_file(file, read_header(file, ours=True), like, process_and_count()))
+            finish = read_tree_file(opened.enter_context(local_tree(folder)) / TREE_FILE, like, process_and_count())
             downloads.push(opened.pop_all())
+        return finish
 
     with ExitStack() as downloads:
-        everywhere(read)
-        return finish[0]()
+        return together(read)()
 
-# %% ../nbs/01b_checkpoints.ipynb #58e112f4
-def _restore_newest(directory: Location, like: Any) -> tuple[int, Any]:
+# %% ../nbs/01b_checkpoints.ipynb #7babce34
+def _restore_newest(store: "Checkpoints", like: Any) -> tuple[int, Any]:
     "The newest step that is sound. Process 0 chooses, and damage that any process finds counts for all."
     damaged: list[int] = []
-    shown = printable(directory)
+    directory, vanished = store.directory, None
 
     def choose() -> list[Any]:
-        steps = [step for step in complete_steps(directory) if step not in damaged]
+        steps = [step for step in store.steps() if step not in damaged]
         return [steps[-1], stamp_of(step_folder(directory, steps[-1]) / TREE_FILE)] if steps else []
 
-    vanished = None
     while chosen := on_first(choose):
         step, stamp = chosen
         folder = step_folder(directory, step)
@@ -131,13 +80,13 @@ def _restore_newest(directory: Location, like: Any) -> tuple[int, Any]:
                 vanished = chosen  # a saver pruned or replaced it meanwhile
                 continue
             if not isinstance(error, Damaged):
-                raise OSError(f"Step {step} is in {shown}, but not every process can read it: {error}") from error
+                raise OSError(f"Not every process can read {printable(folder)}: {error}") from error
             warn(f"{error}. Setting step {step} aside, and trying the one before.")
             on_first(partial(set_step_aside, folder))
             damaged.append(step)
-    raise FileNotFoundError(f"No checkpoint in {shown}" + (f" but the damaged steps {damaged}" if damaged else ""))
+    raise FileNotFoundError(printable(f"No checkpoint in {directory}" + f" but the damaged {damaged}" * bool(damaged)))
 
-# %% ../nbs/01b_checkpoints.ipynb #125c43af
+# %% ../nbs/01b_checkpoints.ipynb #7fa24d61
 class Checkpoints:
     """A folder of saved trees, one for each step, of which the newest few are kept.
 
@@ -180,16 +129,22 @@ class Checkpoints:
         """
         self.wait()
         extra = decode_json(encode_json(extra))  # a copy, or an error before anything is written
-        if not wait and process_and_count()[1] == 1:
-            self._saving_to = self._resolved()
-            return _start_step(self._saving_to, self.keep, extra, step, tree)
-        _write_step(self.directory, self.keep, extra, *_encode_everywhere(self.directory, step, tree))
+        if wait or process_and_count()[1] > 1:
+            encoded = together(lambda: (check_int("step", step, 0), *encode_tree(tree)))
+            return _write_step(self.directory, self.keep, extra, *encoded)
+        step, self._saving_to = check_int("step", step, 0), (directory := self._resolved())
+
+        def take_values() -> Callable[[], None]:
+            description, arrays = encode_tree(tree)
+            held = {name: Held(x) for name, x in arrays.items()}
+            return partial(_write_step, directory, self.keep, extra, step, description, held)
+
+        background_saves.start(directory, f"step {step} to {directory}", take_values)
 
     def wait(self) -> None:
         "Wait for a background save to this folder, and raise its error if it failed."
-        for folder in (self._saving_to, self._resolved()) if background_saves.pending else ():
-            if folder is not None:
-                background_saves.wait(folder)
+        for folder in filter(None, (self._saving_to, self._resolved()) if background_saves.pending else ()):
+            background_saves.wait(folder)
 
     def steps(self) -> list[int]:  # Ascending; empty if the folder does not exist
         """The steps that were saved completely.
@@ -235,11 +190,7 @@ class Checkpoints:
         """
         self.wait()
         if step is None:
-            try:
-                return _restore_newest(self.directory, like)
-            except FileNotFoundError:
-                on_first(self.steps)  # which knows a run folder
-                raise
+            return _restore_newest(self, like)
         step = check_int("step", step, 0)
         if step not in (steps := on_first(self.steps)):
             raise FileNotFoundError(f"No step {step} in {printable(self.directory)}, which has {steps}")

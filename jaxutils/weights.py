@@ -5,29 +5,30 @@
 # %% auto #0
 __all__ = ['load_haiku_file', 'load_weights', 'import_weights', 'export_weights']
 
-# %% ../nbs/01a_weights.ipynb #a5c16aed
+# %% ../nbs/01a_weights.ipynb #9e38c3f0
 import fnmatch
 import os
 import re
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from ._core.checks import concrete, is_key, leaf_label, named_leaves, printable, warn
+from ._core.checks import check_function, concrete, is_key, leaf_label, named_leaves, printable, warn
 from ._files.atomic import write_atomically
-from ._files.paths import as_location, local_copy, without_secrets
-from ._readers.casting import copy_like, holds_numbers, lost_in_cast, misfit, without_torch
+from ._files.paths import as_location, blaming, without_secrets
 from ._readers.opening import leaves_as_given, open_weights
 from ._readers.pytorch import read_pickle
-from ._readers.screening import FileKind, reading_as, some_names, unpacked
+from ._readers.screening import Kind, screened, some_names
 from ._readers.unpickle import unpickle_trusted
-from ._storage.arrays import at_end
-from ._storage.encoding import check_nesting
+from ._storage.arrays import at_end, named_dtype
+from ._storage.encoding import check_nesting, place_like
 
-# %% ../nbs/01a_weights.ipynb #fde87767
+# %% ../nbs/01a_weights.ipynb #96f50fb8
 def load_haiku_file(
     filename: str | os.PathLike[str],  # A file of pickle, cloudpickle or dill, from any version of JAX
     *,
@@ -44,10 +45,10 @@ def load_haiku_file(
     """
     if not isinstance(trusted, bool | np.bool_):
         raise TypeError(f"trusted must be True or False, got {trusted!r}")
-    with local_copy(as_location("filename", filename)) as local, unpacked(local) as (path, kind, budget):
-        if kind is not FileKind.PICKLE:
-            raise ValueError(printable(f"{path} is not a pickle: it is {kind.value}, which load_weights opens"))
-        with open(path, "rb") as file, reading_as(path, kind.value):
+    with screened(as_location("filename", filename)) as (file, kind, budget):
+        if kind is not Kind.PICKLE:
+            raise ValueError(printable(f"{file.name} is not a pickle: it is {kind}, which load_weights opens"))
+        with blaming(f"Cannot read {file.name} as {kind}"):
             tree = unpickle_trusted(file) if trusted else read_pickle(file, budget)
             if not at_end(file):
                 raise ValueError("more data follows its first object. load_weights gives a list of all its pickles")
@@ -67,20 +68,94 @@ def load_weights(
     """
     return open_weights(as_location("path", path))
 
-# %% ../nbs/01a_weights.ipynb #04d3f63f
-def _name_matcher(argument: str, given: Any) -> tuple[list[str], Callable[[str], bool]]:
-    "The glob patterns in an argument, and whether any of them matches a name."
+# %% ../nbs/01a_weights.ipynb #699a03ab
+def _without_torch(x: Any) -> Any:
+    "A PyTorch tensor as a NumPy array; anything else as it is. A dtype that NumPy lacks goes across as bytes."
+    if (torch := sys.modules.get("torch")) is None or not isinstance(x, torch.Tensor):
+        return x
+    x = x.detach().cpu()
+    x = (x.dequantize() if x.is_quantized else x.to_dense()).resolve_conj().resolve_neg()
+    dtype = named_dtype(str(x.dtype).removeprefix("torch."))
+    return x.numpy() if dtype.isbuiltin == 1 else x.view(getattr(torch, f"int{8 * dtype.itemsize}")).numpy().view(dtype)
+
+
+def _holds_numbers(x: Any) -> bool:
+    "Whether `x` is a number, or an array of numbers or keys, or the shape of one."
+    if isinstance(x, np.ndarray | np.generic | jax.Array | jax.ShapeDtypeStruct):
+        return is_key(x) or x.dtype.kind not in "OSU"
+    return isinstance(x, int | float | complex)
+
+
+def _misfit(leaf: Any, value: Any) -> str | None:
+    "Why `value` cannot take the place of `leaf`, if it cannot."
+    if not _holds_numbers(value) or isinstance(value, jax.ShapeDtypeStruct):
+        return f"is a {type(value).__name__}, where like has numbers"
+    if is_key(leaf) and is_key(value) and leaf.dtype != value.dtype:
+        return f"is a {value.dtype}, where like has a {leaf.dtype}"
+    if is_key(leaf) and not is_key(value) and getattr(value, "dtype", None) != np.uint32:
+        return "is neither a key nor a key's uint32 data, where like has a key"
+    wanted, got = ((jax.eval_shape(jax.random.key_data, x) if is_key(x) else x) for x in (leaf, value))
+    if getattr(wanted, "shape", ()) != getattr(got, "shape", ()):
+        return f"has shape {getattr(got, 'shape', ())}, where like has {getattr(wanted, 'shape', ())}"
+    return "is complex, where like is real" if np.iscomplexobj(got) and not np.iscomplexobj(wanted) else None
+
+# %% ../nbs/01a_weights.ipynb #d40db1bf
+def _final_dtype(leaf: Any) -> np.dtype:
+    if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):  # without `jax_enable_x64`, 64 bits are really 32
+        return np.dtype(np.uint32) if is_key(leaf) else jax.dtypes.canonicalize_dtype(leaf.dtype)
+    return leaf.dtype if hasattr(leaf, "dtype") else np.dtype(type(leaf))
+
+
+def _lost_in_cast(leaf: Any, value: Any) -> str | None:
+    "What a cast of `value` to `leaf`'s dtype would wrap, overflow or truncate, if anything."
+    dtype, given = _final_dtype(leaf), getattr(value, "dtype", np.dtype(object))
+    if is_key(value) or given == dtype or type(leaf) is type(value) is int:
+        return None
+    timed = dtype.kind in "Mm" or given.kind in "Mm"  # NumPy calls a finer unit safe, though it can wrap
+    standard = dtype.isbuiltin == 1 and (given.isbuiltin == 1 or given == jnp.bfloat16)
+    if standard and not timed and np.can_cast(given, dtype):
+        return None
+    if (values := concrete(value)) is None:
+        unchecked = f"is {given} and is traced or spread over hosts, so its cast to {dtype} cannot be checked"
+        return None if jnp.issubdtype(dtype, jnp.inexact) else unchecked
+    if values.dtype == object and abs(value) > sys.float_info.max:
+        return f"is an integer that {dtype} cannot hold"
+    values = values.astype({"V": np.float32, "O": np.float64}.get(values.dtype.kind, values.dtype), copy=False).ravel()
+    with np.errstate(all="ignore"):
+        if jnp.issubdtype(dtype, jnp.inexact) and not timed:  # the smallest floats have no infinity, and saturate
+            if values.size and np.isrealobj(values) and np.isfinite(ends := [values.min(), values.max()]).all():
+                values = np.array(ends)  # casts keep order
+            values = values[~(np.isfinite(values.astype(dtype)) & (abs(values) <= 1.25 * float(jnp.finfo(dtype).max)))]
+        back = values.astype(dtype).astype(values.dtype if timed else np.float32 if dtype.kind == "V" else dtype)
+        lost = values[(back != values) & ((back == back) | (values == values))]
+    return f"has the value {lost[0]!s:.40}, which {dtype} cannot hold" if len(lost) else None
+
+
+def _cast(leaf: Any, value: Any) -> Any:
+    "A copy of `value` in the dtype of `leaf`."
+    value, dtype = jax.random.key_data(value) if is_key(value) else value, _final_dtype(leaf)
+    if not hasattr(leaf, "dtype"):
+        return type(leaf)(np.asarray(value).item())
+    stays = isinstance(value, jax.Array) and not isinstance(leaf, np.ndarray | np.generic)
+    new = jnp.array(value, dtype) if stays else np.array(value).astype(dtype, copy=False)
+    return jax.random.wrap_key_data(jnp.asarray(new), dtype=leaf.dtype) if is_key(leaf) else new
+
+# %% ../nbs/01a_weights.ipynb #f6d95d2c
+def _patterns(argument: str, given: Any) -> list[str]:
     patterns = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     if not all(isinstance(pattern, str) for pattern in patterns):
         raise TypeError(f"{argument} must hold glob patterns as strings, got {given!r}")
-    return patterns, lambda name: any(name == pattern or fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+    return patterns
 
 
-def _check_hooks(rename: Any, transform: Any) -> None:
-    if rename is not None and not callable(rename):
-        raise TypeError(f"rename must be a function from one name to the other, got {type(rename).__name__}")
-    if transform is not None and not callable(transform):
-        raise TypeError(f"transform must be a function of a name and an array, got {type(transform).__name__}")
+def _matches(name: str, patterns: list[str]) -> bool:
+    return any(name == pattern or fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _check_hooks(**hooks: Any) -> None:
+    for argument, hook in hooks.items():
+        if hook is not None:
+            check_function(argument, hook)
 
 
 def _renamed(rename: Callable[[str], str] | None, name: str, remedy: str) -> str:
@@ -90,25 +165,22 @@ def _renamed(rename: Callable[[str], str] | None, name: str, remedy: str) -> str
 
 
 def _transformed(transform: Callable[[str, Any], Any] | None, name: str, value: Any) -> Any:
-    value = without_torch(value)
+    value = _without_torch(value)
     try:
-        return without_torch(transform(name, value)) if transform is not None and holds_numbers(value) else value
+        return _without_torch(transform(name, value)) if transform is not None and _holds_numbers(value) else value
     except Exception as error:
         error.add_note(f"This came from transform, for {name!r}")
         raise
 
-# %% ../nbs/01a_weights.ipynb #601b3d64
-def _their_leaves(
-    weights: Any, rename: Any, ignore: Any, is_fresh: Callable[[str], bool]
-) -> dict[str, tuple[str, Any]]:
+# %% ../nbs/01a_weights.ipynb #c609370f
+def _their_leaves(weights: Any, rename: Any, ignore: list[str], fresh: list[str]) -> dict[str, tuple[str, Any]]:
     "Under each of our names, a label that shows their name, and their leaf."
     if isinstance(weights, str | os.PathLike):
         shown = without_secrets(repr(weights))
         raise TypeError(f"weights must be a tree of arrays, got the path {shown}. Open it with load_weights")
-    is_ignored = _name_matcher("ignore", ignore)[1]
     theirs: dict[str, tuple[str, Any]] = {}
     for name, leaf in leaves_as_given(weights):
-        if is_ignored(name) or is_fresh(ours := _renamed(rename, name, "use ignore")):
+        if _matches(name, ignore) or _matches(ours := _renamed(rename, name, "use ignore"), fresh):
             continue
         label = repr(name) if ours == name else f"{name!r} (renamed {ours!r})"
         if ours in theirs:
@@ -117,19 +189,19 @@ def _their_leaves(
     return theirs
 
 
-def _our_leaves(like: Any, fresh: Any) -> tuple[list[tuple[str, Any]], Callable[[str], bool]]:
-    "The named leaves of `like`, and whether a name is fresh."
-    ours, (patterns, is_fresh) = named_leaves(like), _name_matcher("fresh", fresh)
-    if twice := [repr(name) for name, count in Counter(name for name, _ in ours).items() if count > 1]:
-        raise ValueError(f"like has several leaves with the same name: {some_names(twice)}")
+def _our_leaves(like: Any, fresh: list[str]) -> dict[str, Any]:
+    "The leaves of `like` by name."
+    ours = named_leaves(like)
     names = [name for name, _ in ours]
-    if idle := [repr(pattern) for pattern in patterns if not any(map(_name_matcher("fresh", pattern)[1], names))]:
+    if twice := [repr(name) for name, count in Counter(names).items() if count > 1]:
+        raise ValueError(f"like has several leaves with the same name: {some_names(twice)}")
+    if idle := [repr(pattern) for pattern in fresh if not any(_matches(name, [pattern]) for name in names)]:
         raise ValueError(f"fresh has {some_names(idle)}, which matches no leaf of like. It has {some_names(names)}")
-    if empty := [repr(name) for name, leaf in ours if isinstance(leaf, jax.ShapeDtypeStruct) and is_fresh(name)]:
+    if empty := [repr(name) for name, x in ours if isinstance(x, jax.ShapeDtypeStruct) and _matches(name, fresh)]:
         raise ValueError(f"fresh leaves keep like's values, and like has only a shape for {some_names(empty)}")
-    return ours, is_fresh
+    return dict(ours)
 
-# %% ../nbs/01a_weights.ipynb #9d326158
+# %% ../nbs/01a_weights.ipynb #c4fdcc62
 def _tie_hint(wanted: dict[str, Any], found: dict[str, tuple[str, Any]]) -> str:
     "What to do if a missing leaf has the shape of an embedding, which it may share."
     missing = {frozenset(x.shape): name for name, x in wanted.items() if name not in found and np.ndim(x) == 2}
@@ -148,25 +220,20 @@ def _report_misfits(wanted: dict[str, Any], found: dict[str, tuple[str, Any]], u
     groups = {"Missing from weights": [repr(name) for name in wanted if name not in found], "Unused in weights": unused}
     groups |= {"Misshapen": [], "Out of range": []}
     for name, (label, value) in found.items():
-        if why := misfit(wanted[name], value):
+        if why := _misfit(wanted[name], value):
             groups["Misshapen"].append(f"{label} {why}")
-        elif why := lost_in_cast(wanted[name], value):
+        elif why := _lost_in_cast(wanted[name], value):
             groups["Out of range"].append(f"{label} {why}")
-    report = "".join(
-        f"\n{heading} ({len(lines)}):" + "".join(f"\n  {line}" for line in lines)
-        for heading, lines in groups.items()
-        if lines
-    )
-    report += _tie_hint(wanted, found)
+    lists = ["\n  ".join([f"\n{heading} ({len(lines)}):", *lines]) for heading, lines in groups.items() if lines]
+    report = "".join(lists) + _tie_hint(wanted, found)
+    if groups["Out of range"]:
+        report += "\nRound, rescale or cast those in transform, or give like another dtype."
     if groups["Misshapen"] or groups["Out of range"] or (strict and report):
-        remedy = (
-            "\nRound, rescale or cast those in transform, or give like another dtype." if groups["Out of range"] else ""
-        )
-        raise ValueError(f"weights do not fit like.{report}{remedy}")
+        raise ValueError(f"weights do not fit like.{report}")
     if report:
         warn(f"weights fit like only in part. If that is meant, say so with fresh and ignore.{report}")
 
-# %% ../nbs/01a_weights.ipynb #0a309173
+# %% ../nbs/01a_weights.ipynb #0cff590b
 def import_weights(
     like: Any,  # Your tree, of arrays or `ShapeDtypeStruct`s: it gives the containers, dtypes and shardings
     weights: Any,  # Their tree, flat or nested, as `load_weights` returns it. Leaves may be PyTorch tensors
@@ -191,45 +258,41 @@ def import_weights(
     Returns:
         `like`, filled with their values
     """
-    _check_hooks(rename, transform)
+    _check_hooks(rename=rename, transform=transform)
     check_nesting("like", like)
     check_nesting("weights", weights)
-    ours, is_fresh = _our_leaves(like, fresh)
-    theirs, known = _their_leaves(weights, rename, ignore, is_fresh), dict(ours)
-    wanted = {name: leaf for name, leaf in ours if holds_numbers(leaf) and not is_fresh(name)}
-    found = {
-        name: (theirs[name][0], _transformed(transform, name, theirs[name][1])) for name in wanted if name in theirs
-    }
-    _report_misfits(wanted, found, [label for name, (label, _) in theirs.items() if name not in known], strict)
-    leaves = [copy_like(leaf, found.pop(name)[1]) if name in found else leaf for name, leaf in ours]
-    return jax.tree.unflatten(jax.tree.structure(like), leaves)
+    ours = _our_leaves(like, fresh := _patterns("fresh", fresh))
+    theirs = _their_leaves(weights, rename, _patterns("ignore", ignore), fresh)
+    wanted = {name: leaf for name, leaf in ours.items() if _holds_numbers(leaf) and not _matches(name, fresh)}
+    names = [name for name in wanted if name in theirs]
+    found = {name: (theirs[name][0], _transformed(transform, name, theirs[name][1])) for name in names}
+    _report_misfits(wanted, found, [label for name, (label, _) in theirs.items() if name not in ours], strict)
+    leaves = place_like([ours[name] for name in names], lambda i: _cast(ours[names[i]], found.pop(names[i])[1]))
+    return jax.tree.unflatten(jax.tree.structure(like), (ours | dict(zip(names, leaves, strict=True))).values())
 
-# %% ../nbs/01a_weights.ipynb #4995108c
+# %% ../nbs/01a_weights.ipynb #220e0516
+def _on_host(x: Any, label: str) -> np.ndarray:
+    if not _holds_numbers(x) or isinstance(x, jax.ShapeDtypeStruct):
+        raise TypeError(f"{label} must be an array of numbers, got {type(x).__name__}")
+    if (array := concrete(jax.random.key_data(x) if is_key(x) else x)) is None:
+        raise ValueError(f"{label} is traced, or spread over hosts. Export outside jit, and gather it first")
+    return array
+
+
 def _exported(name: str, leaf: Any, transform: Callable[[str, Any], Any] | None) -> np.ndarray:
     "A leaf as the safetensors package needs it. That reads memory as it lies, so it would scramble a transposed view."
     from safetensors import SafetensorError
     from safetensors.numpy import save
 
-    def on_host(x: Any, source: str) -> np.ndarray:
-        if not holds_numbers(x) or isinstance(x, jax.ShapeDtypeStruct):
-            raise TypeError(printable(f"{source} must be an array of numbers, got {type(x).__name__}"))
-        if (array := concrete(jax.random.key_data(x) if is_key(x) else x)) is None:
-            raise ValueError(
-                printable(f"{source} is traced, or spread over hosts. Export outside jit, and gather it first")
-            )
-        return array
-
     label = leaf_label("tree", name)
-    array = on_host(_transformed(transform, name, on_host(leaf, label)), f"What transform returns for {label}")
+    array = _on_host(_transformed(transform, name, _on_host(leaf, label)), f"What transform returns for {label}")
     try:
         save({"probe": np.empty(0, array.dtype)})
     except SafetensorError:
-        raise TypeError(
-            printable(f"{label} has dtype {array.dtype}, which safetensors lacks. Cast it in transform")
-        ) from None
+        raise TypeError(f"{label} has dtype {array.dtype}, which safetensors lacks. Cast it in transform") from None
     return np.asarray(array, order="C")
 
-# %% ../nbs/01a_weights.ipynb #ff971960
+# %% ../nbs/01a_weights.ipynb #e85087a3
 def export_weights(
     tree: Any,  # Your parameters. Leaves that are neither arrays nor numbers, such as functions, are left out
     path: str | os.PathLike[str],  # The file to write or replace, or its URL; its folder is created if need be
@@ -249,14 +312,14 @@ def export_weights(
     """
     from safetensors.numpy import save
 
-    _check_hooks(rename, transform)
+    _check_hooks(rename=rename, transform=transform)
     location, metadata = as_location("path", path), {"format": "pt"} if metadata is None else metadata
     if not isinstance(metadata, Mapping) or not all(isinstance(x, str) for pair in metadata.items() for x in pair):
         raise TypeError(f"metadata must map strings to strings, got {metadata!r}")
     arrays, sources = {}, {"__metadata__": "the file's metadata"}
     check_nesting("tree", tree)
     for name, leaf in leaves_as_given(tree):
-        if holds_numbers(leaf := without_torch(leaf)) or isinstance(leaf, np.ndarray):
+        if _holds_numbers(leaf := _without_torch(leaf)) or isinstance(leaf, np.ndarray):
             if (theirs := _renamed(rename, name, "take it out of the tree")) in sources:
                 raise ValueError(f"{sources[theirs]} and {name!r} would both be exported as {theirs!r}")
             arrays[theirs], sources[theirs] = _exported(name, leaf, transform), repr(name)

@@ -99,7 +99,7 @@ def test_a_zonal_bucket_is_not_written(monkeypatch, answers):
 
     monkeypatch.setattr(fsspec, "get_filesystem_class", lambda protocol: Google)
     monkeypatch.setattr(fsspec, "url_to_fs", lambda url, **options: (Google(), Google._strip_protocol(url)))
-    paths._keeps_half_uploads.cache_clear()
+    paths._is_zonal.cache_clear()
     with pytest.raises(ValueError, match="gs://zone/run.*zonal bucket"):
         ju.save_pytree(1, "gs://zone/run")
     ju.save_pytree(1, "gs://region/run")

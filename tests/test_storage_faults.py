@@ -179,7 +179,7 @@ def test_every_flipped_bit_and_every_cut_is_noticed(tmp_path):
         (b"[" * 10**6, "nested more than 200 levels"),
         (b'{"w":{"dtype":"F32","shape":[1099511627776],"data_offsets":[0,4398046511104]}}', "header describes"),
         (b'{"w":{"dtype":"F32","shape":[0,4611686018427387904],"data_offsets":[0,0]}}', "no array can have"),
-        (json.dumps({"w": {"dtype": "U8", "shape": [9] * 10**5}}).encode(), "at most 64"),
+        (json.dumps({"w": {"dtype": "U8", "shape": [9] * 10**5, "data_offsets": [0, 0]}}).encode(), "at most 64"),
     ],
     ids=["deep", "terabytes", "empty but vast", "axes"],
 )
@@ -376,12 +376,11 @@ def test_macos_is_asked_to_flush_the_drive(tmp_path, monkeypatch, answer):
     assert calls == {None: [51, 51], errno.ENOTSUP: [51, "fsync"] * 2, errno.EIO: [51]}[answer]  # file, then folder
 
 
-def test_one_read_asks_for_a_bounded_amount(tmp_path, monkeypatch):
-    asked, read, tree = [], os.preadv, [np.arange(2**18, dtype=np.int32), np.arange(2**22, dtype=np.int32)]
+def test_a_read_may_give_less_than_was_asked_for(tmp_path, monkeypatch):
+    read, tree = os.preadv, [np.arange(2**18, dtype=np.int32), np.arange(2**22, dtype=np.int32)]
     ju.save_pytree(tree, tmp_path)
-    monkeypatch.setattr(container, "_MAX_READ", 2**23)
-    monkeypatch.setattr(os, "preadv", lambda file, to, start: asked.append(sum(map(len, to))) or read(file, to, start))
-    assert all(map(np.array_equal, ju.load_pytree(tmp_path), tree)) and max(asked) == 2**23 + 2**20
+    monkeypatch.setattr(os, "preadv", lambda file, to, start: read(file, [to[0][: 2**20 - 1]], start))
+    assert all(map(np.array_equal, ju.load_pytree(tmp_path), tree))
 
 
 @pytest.mark.slow

@@ -32,7 +32,6 @@ from flax import core, nnx, serialization
 from safetensors.numpy import save_file
 
 import jaxutils as ju
-from jaxutils._readers.pickles import describe_pickle
 
 GRID = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
 
@@ -372,20 +371,6 @@ def test_load_haiku_file_sends_pytorch_files_on(load):
     for data in (zipped("pytorch_model/data.pkl"), pickle.dumps(0x1950A86A20F9469CFC6C, 2) + pickle.dumps(1001, 2)):
         with pytest.raises(ValueError, match="PyTorch checkpoint.*which load_weights opens"):
             load(data, trusted=False)
-
-
-def test_no_read_is_large():
-    sizes = []
-
-    class Watched(io.BytesIO):
-        def read(self, size=-1):
-            return sizes.append(size if size >= 0 else 2**31) or super().read(size)
-
-        def readinto(self, buffer):
-            return sizes.append(len(buffer)) or super().readinto(buffer)
-
-    tree = [bytes(2**25), "a" * 2**25]
-    assert describe_pickle(Watched(pickle.dumps(tree)))[0] == tree and max(sizes) <= 2**24
 
 
 def test_saved_trees_and_absent_files(tmp_path):

@@ -65,6 +65,7 @@ def oversized():
     for _ in range(60):
         doubled = (doubled, doubled)
     loop.append(loop)
+    legacy = pickle.dumps(0x1950A86A20F9469CFC6C, 2) + b"N.N."
     objects = b"cnumpy\ndtype\n(VO8\ntR"
     array = b"cnumpy.core.multiarray\n_reconstruct\n(tR"
     return [
@@ -100,7 +101,7 @@ def oversized():
         ("too much", torch_zip(b"(" + tensor(0, 2**24, 0) * 5 + b"l.")),
         ("claims", torch_zip(tensor(0, 1, 1, count=2**40) + b".")),
         ("nested", torch_zip(b"\x80\x02)" + b"\x85" * 20_000 + b".")),
-        ("claims", pickle.dumps(0x1950A86A20F9469CFC6C, 2) + b"N.N." + tensor(0, 1, 1, count=2**40) + b"."),
+        ("claims", legacy + tensor(0, 1, 1, count=2**40) + b".(V0\nl." + terabyte),
         ("cut short", torch_zip(b"}.")[:-30]),
         ("unpacks", gzip.compress(b"\x80\x04") + gzip.compress(bytes(2**22)) * 80),
         ("unpacks", gzip.compress(zipped(npy((1,), b"1234"), 2**28 + 10**5) + bytes(10**4))),

@@ -101,7 +101,7 @@ def test_zips_of_other_machines_and_tools(tmp_path):
     "words, change",
     {
         "not in it": lambda name, data: None if name == "data/0" else data,
-        "size or checksum": lambda name, data: data + b"1234" if name == "data/0" else data,
+        "not of the size": lambda name, data: data + b"1234" if name == "data/0" else data,
         "outside its storage": lambda name, data: data.replace(b"QK\x00K\x02K\x03", b"QK\x01K\x02K\x03"),
         "not counts": lambda name, data: data.replace(b"K\x03K\x01\x86", b"J\xfd\xff\xff\xffK\x01\x86"),
         "mkdir.*torch.load": lambda name, data: data.replace(b"torch._utils\n_rebuild_tensor_v2", b"os\nmkdir"),

@@ -117,7 +117,7 @@ def _open_temporary(folder: Path, name: str, mode: int) -> BinaryIO:
             file.close()
     raise FileNotFoundError(errno.ENOENT, "Cannot create a file in this folder", str(folder))
 
-# %% ../../nbs/internals/files/3_atomic.ipynb #b026f848
+# %% ../../nbs/internals/files/3_atomic.ipynb #beecdfd5
 @contextmanager
 def replacing(path: Location) -> Iterator[BinaryIO]:
     "A file to write, which becomes `path` if the block ends well and vanishes if not. Creates the folder."
@@ -147,11 +147,10 @@ def replacing(path: Location) -> Iterator[BinaryIO]:
     with suppress(FileNotFoundError):  # another writer has saved a later step, and pruned this one already
         sync(path.parent)
 
-# %% ../../nbs/internals/files/3_atomic.ipynb #e5c759a2
+
 def write_atomically(path: Location, data: bytes) -> None:
     "Replace the file at `path` by `data`, all or nothing."
     if isinstance(path, Url):
         return path.write_bytes(data)
     with replacing(path) as file:
-        for start in range(0, len(data), 2**30):  # macOS refuses a write of 2 GiB
-            file.write(memoryview(data)[start : start + 2**30])
+        file.write(data)

@@ -4,9 +4,10 @@
 
 # %% auto #0
 __all__ = ['PARTIAL', 'Location', 'without_secrets', 'LastingExecutor', 'partial_name', 'Url', 'exists', 'is_file', 'is_dir',
-           'read_if_there', 'all_below', 'stamp_of', 'as_path', 'as_location', 'local_copy', 'read_start', 'Damaged']
+           'read_if_there', 'all_below', 'stamp_of', 'as_path', 'as_location', 'leads_out', 'scratch_for', 'local_copy',
+           'read_start', 'Damaged', 'blaming']
 
-# %% ../../nbs/internals/files/1_paths.ipynb #f6c9aa1f
+# %% ../../nbs/internals/files/1_paths.ipynb #2802825b
 import errno
 import functools
 import os
@@ -18,8 +19,9 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PureWindowsPath
+from threading import Lock
 from typing import Any, Self
 from urllib.parse import unquote
 
@@ -44,7 +46,7 @@ def without_secrets(text: str, url: str = "") -> str:
         text = text.replace(part, "***").replace(unquote(part), "***")
     return text
 
-# %% ../../nbs/internals/files/1_paths.ipynb #48defc03
+# %% ../../nbs/internals/files/1_paths.ipynb #88991769
 class LastingExecutor(ThreadPoolExecutor):
     "An executor that still works while Python exits."
 
@@ -58,14 +60,10 @@ class LastingExecutor(ThreadPoolExecutor):
             future.set_exception(error)
         return future
 
-
-@functools.cache
-def _outlast_exit(loop: Any) -> None:
-    loop.set_default_executor(LastingExecutor())
-
-# %% ../../nbs/internals/files/1_paths.ipynb #a0562b2a
+# %% ../../nbs/internals/files/1_paths.ipynb #587bae08
 _GOOGLE = ("gs://", "gcs://")
 _OBJECT_STORES = ("s3://", "s3a://", *_GOOGLE)  # flat lists of objects, each of which appears whole
+_set_executor = functools.cache(lambda loop: loop.set_default_executor(LastingExecutor()))
 
 
 def _our_error(url: "Url", error: BaseException) -> OSError:
@@ -78,57 +76,47 @@ def _our_error(url: "Url", error: BaseException) -> OSError:
     return kind(printable(f"Cannot use {url}: {type(cause).__name__}: {without_secrets(str(cause), url.text)}"))
 
 
-@contextmanager
-def _connected(url: "Url") -> Iterator[tuple[Any, str]]:
-    "The file system of `url`, remembering nothing, and the path on it."
+def _ask(url: "Url", request: Callable[[Any, str], Any]) -> Any:
+    "The answer to `request(system, path)`, from the file system of `url`, which remembers nothing."
     options = {"use_listings_cache": False} if url.scheme in _OBJECT_STORES else {}
     try:
         system, path = require("fsspec", "cloud").url_to_fs(url.text, **options)
         system.invalidate_cache()
         if system.async_impl:
-            _outlast_exit(system.loop)
-        yield system, path
+            _set_executor(system.loop)
+        return request(system, path)
     except (ImportError, MemoryError):
         raise
     except Exception as error:
-        ours = _our_error(url, error)
-        if isinstance(ours, FileNotFoundError) or str(url) != url.text:
-            raise ours from None
-        words = "".join(traceback.format_exception(error, limit=0))  # a redirect may have led to a signed URL
-        raise ours from (error if without_secrets(words) == words else None)
+        ours, words = _our_error(url, error), url.text + " " + "".join(traceback.format_exception(error, limit=0))
+        harmless = without_secrets(words) == words  # a redirect may have led to a signed URL
+        raise ours from (error if harmless and not isinstance(ours, FileNotFoundError) else None)
 
-# %% ../../nbs/internals/files/1_paths.ipynb #cbdda3bd
+# %% ../../nbs/internals/files/1_paths.ipynb #224d372e
 _REWRITE_SECONDS = 1.0
-_free_at: dict["Url", float] = {}
 
 
-@contextmanager
-def _turn_to_write(url: "Url") -> Iterator[None]:
-    now = time.monotonic()
-    for other in [other for other, moment in list(_free_at.items()) if moment < now]:
-        _free_at.pop(other, None)
-    start = _free_at.get(url, now)
-    _free_at[url] = start + _REWRITE_SECONDS
-    time.sleep(start - now)
-    try:
-        yield
-    finally:
-        _free_at[url] = max(_free_at.get(url, now), time.monotonic() + _REWRITE_SECONDS)
+@dataclass
+class _Turn:
+    free_at: float = 0.0
+    lock: Any = field(default_factory=Lock)
+
+
+_turn_at = functools.lru_cache(maxsize=4096)(lambda url: _Turn())
 
 
 @functools.cache
-def _keeps_half_uploads(bucket: "Url") -> bool:
-    with _connected(bucket) as (system, name):
-        layout = {}
-        try:
-            layout = system.call("GET", "b/{}/storageLayout", name, json_out=True)
-        except Exception:  # an emulator may lack that call
-            with suppress(OSError):
-                layout = system.info(name)
-        zonal = layout.get("locationType") == "zone" or layout.get("storageClass") == "RAPID"
-        return zonal or getattr(system, "rcu_rapid_write", False)
+def _is_zonal(system: Any, bucket: str) -> bool:
+    layout = {}
+    try:
+        layout = system.call("GET", "b/{}/storageLayout", bucket, json_out=True)
+    except Exception:  # an emulator may lack that call
+        with suppress(OSError):
+            layout = system.info(bucket)
+    zonal = layout.get("locationType") == "zone" or layout.get("storageClass") == "RAPID"
+    return zonal or getattr(system, "rcu_rapid_write", False)
 
-# %% ../../nbs/internals/files/1_paths.ipynb #5aac1030
+# %% ../../nbs/internals/files/1_paths.ipynb #534c1f3a
 PARTIAL = re.compile(r"\..+\.[0-9a-f]{16}\.partial")
 
 
@@ -175,20 +163,20 @@ class Url:
     def absolute(self) -> Self:
         return self
 
-    def info(self) -> dict[str, Any]:
-        "What the store says of it; nothing if it is absent."
-        with suppress(FileNotFoundError), _connected(self) as (system, path):
-            return system.info(path)
-        return {}
-
     def is_symlink(self) -> bool:
         return False
 
+    def info(self) -> dict[str, Any]:
+        "What the store says of it; nothing if it is absent."
+        with suppress(FileNotFoundError):
+            return _ask(self, lambda system, path: system.info(path))
+        return {}
+
     def _entries(self) -> dict[str, str]:
         "The names in a folder, each with its type."
-        with _connected(self) as (system, path):
-            found = {entry["name"].strip("/"): entry["type"] for entry in system.ls(path, detail=True)}
-        return {name.rpartition("/")[2]: kind for name, kind in sorted(found.items()) if name != path.strip("/")}
+        entries, own = _ask(self, lambda system, path: (system.ls(path, detail=True), path.strip("/")))
+        found = sorted((entry["name"].strip("/"), entry["type"]) for entry in entries)
+        return {name.rpartition("/")[2]: kind for name, kind in found if name != own}
 
     def iterdir(self) -> Iterator[Self]:
         return iter([self / name for name in self._entries()])
@@ -198,85 +186,80 @@ class Url:
         names = []
         with suppress(FileNotFoundError):
             if self.scheme in _OBJECT_STORES:  # in one listing
-                with _connected(self) as (system, path):
-                    names = [name[len(path) + 1 :] for name in system.find(path)]
+                names = _ask(self, lambda system, path: [name[len(path) + 1 :] for name in system.find(path)])
             else:
                 for name, kind in self._entries().items():
                     names += [f"{name}/{below}" for below in (self / name).files()] if kind == "directory" else [name]
         return sorted(name for name in names if name and not name.endswith("/"))  # not a console's empty "folder"
 
     def read_bytes(self) -> bytes:
-        with _connected(self) as (system, path):
-            return system.cat_file(path)
+        return _ask(self, lambda system, path: system.cat_file(path))
 
     def download(self, target: Path) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         for _ in range(5):
             before = stamp_of(self)
-            with _connected(self) as (system, path):
-                system.get_file(path, str(target))
+            _ask(self, lambda system, path: system.get_file(path, str(target)))
             if before and before[0] in (None, target.stat().st_size) and stamp_of(self) == before:
                 return
         raise OSError(printable(f"Cannot download {self}: it keeps changing, or arrives cut short"))
 
-    def _put_whole(self, put: Callable[[Any, str], object]) -> None:
-        "Have `put(system, path)` write the file, all or nothing."
-        if self.scheme in _GOOGLE and _keeps_half_uploads(Url(self.scheme, self.path.partition("/")[0])):
+    def upload(self, content: bytes | Path) -> None:
+        "Write these bytes, or those of a local file."
+        if self.scheme in _GOOGLE and _ask(Url(self.scheme, self.path.partition("/")[0]), _is_zonal):
             raise ValueError(
-                printable(
-                    f"Cannot write {self}: in a zonal bucket, or with gcsfs's rcu_rapid_write, a failed upload "
-                    "leaves part of a file in the place of the old one. Use a regional bucket, without that option"
-                )
+                f"Cannot write {printable(self)}: in a zonal bucket, or with gcsfs's rcu_rapid_write, a failed upload "
+                "leaves part of a file in the place of the old one. Use a regional bucket, without that option"
             )
         first = self if self.scheme in _OBJECT_STORES else self.with_name(partial_name(self.name))
-        try:
-            self.parent.mkdir()
-            with _turn_to_write(self):
-                with _connected(self) as (system, path):
-                    put(system, path.removesuffix(self.name) + first.name)
+
+        def put(system: Any, path: str) -> None:
+            path = path.removesuffix(self.name) + first.name
+            system.put_file(str(content), path) if isinstance(content, Path) else system.pipe_file(path, content)
+
+        self.parent.mkdir()
+        with (turn := _turn_at(self)).lock:
+            time.sleep(max(0, turn.free_at - time.monotonic()))
+            try:
+                _ask(self, put)
                 if first != self:
                     first.rename(self)
-        except BaseException:
-            if first != self:
-                with suppress(OSError):
-                    first.unlink()
-            raise
+            except BaseException:
+                if first != self:
+                    with suppress(OSError):
+                        first.unlink()
+                raise
+            finally:
+                turn.free_at = time.monotonic() + _REWRITE_SECONDS
 
-    def write_bytes(self, data: bytes) -> None:
-        self._put_whole(lambda system, path: system.pipe_file(path, data))
-
-    def upload(self, source: Path) -> None:
-        self._put_whole(lambda system, path: system.put_file(str(source), path))
+    write_bytes = upload
 
     def rename(self, target: Self) -> None:
         "Move a file into a folder that exists."
-        with _connected(target) as (_, to), _connected(self) as (system, path):
-            if self.scheme in _OBJECT_STORES or type(system).mv is require("fsspec", "cloud").AbstractFileSystem.mv:
-                system.cp_file(path, to)  # what that `mv` does, but it would take `lr=[0.1]` for a pattern
-                system.rm_file(path)
-            else:
-                system.mv(path, to)
+        system, to = _ask(target, lambda system, path: (system, path))
+        if self.scheme in _OBJECT_STORES or type(system).mv is require("fsspec", "cloud").AbstractFileSystem.mv:
+            # What that `mv` does, but it would take `lr=[0.1]` for a pattern.
+            _ask(self, lambda system, path: (system.cp_file(path, to), system.rm_file(path)))
+        else:
+            _ask(self, lambda system, path: system.mv(path, to))
 
-    def unlink(self, missing_ok: bool = False) -> None:
-        with suppress(*[FileNotFoundError] * missing_ok), _connected(self) as (system, path):
-            if not missing_ok:
-                system.info(path)  # S3 says nothing if there is nothing to delete
-            system.rm_file(path)
+    def unlink(self, missing_ok: bool = True) -> None:
+        "Remove a file, if it is there. S3 does not say whether it was."
+        with suppress(FileNotFoundError):
+            _ask(self, lambda system, path: system.rm_file(path))
 
     def mkdir(self, parents: bool = True, exist_ok: bool = True) -> None:
         if self.scheme not in _OBJECT_STORES:  # which have no folders, and would make a bucket
-            with _connected(self) as (system, path):
-                system.makedirs(path, exist_ok=True)
+            _ask(self, lambda system, path: system.makedirs(path, exist_ok=True))
 
     def rmdir(self) -> None:
         if self.scheme not in _OBJECT_STORES:
-            with _connected(self) as (system, path):
-                system.rmdir(path)
+            _ask(self, lambda system, path: system.rmdir(path))
 
 
 Location = Path | Url
 
-# %% ../../nbs/internals/files/1_paths.ipynb #581a1db9
+# %% ../../nbs/internals/files/1_paths.ipynb #095a0772
 def _mode(location: Location) -> int:
     "The kind of file, as `stat` gives it; 0 if it is absent."
     if isinstance(location, Url):
@@ -301,10 +284,9 @@ def is_dir(location: Location) -> bool:
 
 def read_if_there(location: Location) -> bytes | None:
     "A file's contents, or `None` if it is absent."
-    try:
+    with suppress(FileNotFoundError):
         return location.read_bytes()
-    except FileNotFoundError:
-        return None
+    return None
 
 
 def all_below(folder: Path) -> Iterator[Path]:
@@ -326,7 +308,7 @@ def stamp_of(location: Location) -> list[Any] | None:
         return [status.st_size, status.st_ino, status.st_mtime_ns]
     return None
 
-# %% ../../nbs/internals/files/1_paths.ipynb #38670f0b
+# %% ../../nbs/internals/files/1_paths.ipynb #38a7f40e
 _URL = re.compile(r"((?:[\w+.-]+::)*((https?)|[\w+.-]+)://)(.*?)/*((?(3)[?#]|::[\w+.-]+:[:/]).*)?", re.DOTALL)
 _FOLDED = re.compile(r"^[A-Za-z][\w+.-]+:[/\\]|(^|[/\\])(gs|gcs|s3a?|az|abfss?|hdfs|hf|https?|sftp|memory):([/\\]|$)")
 
@@ -356,42 +338,53 @@ def as_location(argument: str, value: Any) -> Location:
     try:
         require("fsspec", "cloud").get_filesystem_class(url[2])  # its ImportError names the client, such as s3fs
     except ValueError:
-        raise ValueError(
-            f"{argument} is {without_secrets(url[0])!r}, and fsspec knows no protocol {url[2]!r}"
-        ) from None
+        shown = without_secrets(url[0])
+        raise ValueError(f"{argument} is {shown!r}, and fsspec knows no protocol {url[2]!r}") from None
     return Url(url[1], url[4], url[5] or "")
 
-# %% ../../nbs/internals/files/1_paths.ipynb #4431e868
+# %% ../../nbs/internals/files/1_paths.ipynb #b7fdec4d
+def leads_out(name: str) -> bool:
+    "Whether a name from a stranger could reach outside the folder that it is joined to."
+    strictest = PureWindowsPath(name)  # splits at both kinds of slash, and knows drives
+    return bool(strictest.anchor) or ".." in strictest.parts or "::" in name  # the last would chain URLs
+
+
+@contextmanager
+def scratch_for(original: Location) -> Iterator[Path]:
+    "A temporary path that stands in for `original`, which errors in the block name in its place."
+    with tempfile.TemporaryDirectory(prefix="jaxutils-") as scratch:
+        path = Path(scratch, original.name if re.fullmatch(r"\w[\w.-]{0,200}", original.name) else "copy")
+        try:
+            yield path
+        except Exception as error:
+            error.args = tuple(x.replace(str(path), printable(original)) if type(x) is str else x for x in error.args)
+            if isinstance(error, OSError) and error.filename is not None:
+                error.filename = str(error.filename).replace(str(path), str(original))
+            raise
+
+
 @contextmanager
 def local_copy(location: Location, only: Iterable[str] | None = None) -> Iterator[Path]:
-    "A path as it is, or a download of a URL's file or folder, or of `only` some files in it. Errors name the URL."
+    "A path as it is, or a download of a URL's file or folder, or of `only` some files in it."
     if not isinstance(location, Url):
         yield location
         return
-    with tempfile.TemporaryDirectory(prefix="jaxutils-") as scratch:
-        path = Path(scratch, location.name if re.fullmatch(r"\w[\w.-]{0,200}", location.name) else "download")
+    with scratch_for(location) as path:
         if only is None and not is_dir(location):
             location.download(path)
         else:
             path.mkdir()
             for name in location.files() if only is None else only:
-                if (strictest := PureWindowsPath(name)).anchor or ".." in strictest.parts:  # knows both slashes
+                if leads_out(name):
                     raise ValueError(printable(f"{location} has a file whose name leads out of it: {name!r}"))
                 (location / name).download(path / name)
-        try:
-            yield path
-        except Exception as error:
-            error.args = tuple(x.replace(str(path), str(location)) if type(x) is str else x for x in error.args)
-            if isinstance(error, OSError) and error.filename is not None:
-                error.filename = str(error.filename).replace(str(path), str(location))
-            raise
+        yield path
 
 
 def read_start(location: Location, size: int) -> bytes:
     "The first `size` bytes of a file, or all if it is shorter. Nothing else is downloaded."
     if isinstance(location, Url):
-        with _connected(location) as (system, path):
-            return system.cat_file(path, start=0, end=size)[:size]
+        return _ask(location, lambda system, path: system.cat_file(path, start=0, end=size))[:size]
     with open(location, "rb") as file:
         return file.read(size)
 
@@ -401,3 +394,19 @@ class Damaged(ValueError):
 
     def __init__(self, file: object, why: str | None = None) -> None:
         super().__init__(printable(file if why is None else f"{file} is damaged: {why}"))
+
+# %% ../../nbs/internals/files/1_paths.ipynb #d417c264
+@contextmanager
+def blaming(culprit: str, kind: type[ValueError] = ValueError) -> Iterator[None]:
+    "Turn any failure to parse into a `kind` of error: `culprit`, a colon and the cause, on one printable line."
+    try:
+        yield
+    except (MemoryError, ImportError, Damaged):
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # EINVAL: a seek to nowhere
+            raise
+        cause = str(error) if type(error) is ValueError else f"it is malformed ({type(error).__name__}: {error})"
+        if isinstance(error, RecursionError):
+            cause = "it is nested more than 200 levels deep: the limit is that in our files, and 100 levels in others"
+        raise kind(printable(f"{culprit}: {cause[:600]}")) from error

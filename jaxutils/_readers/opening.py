@@ -5,29 +5,28 @@
 # %% auto #0
 __all__ = ['leaves_as_given', 'open_saved', 'open_weights']
 
-# %% ../../nbs/internals/readers/7_opening.ipynb #029fa96d
+# %% ../../nbs/internals/readers/7_opening.ipynb #aa06d290
 import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from pathlib import PureWindowsPath
+from pathlib import Path
 from typing import Any, BinaryIO
 
 from .._core.checks import named_leaves, printable
 from .._core.leaves import in_given_order
-from .._files.paths import Location, is_dir, is_file, local_copy, read_start
-from .flax_files import TREE_MARKERS, has_placeholders, orbax_step, read_msgpack, read_orbax
+from .._files.paths import Location, blaming, is_dir, is_file, leads_out, local_copy, read_start
+from .flax_files import ORBAX_FILES, has_placeholders, orbax_step, read_msgpack, read_orbax
 from .numpy_files import load_classic, read_leaves, read_npz
 from .pytorch import read_pickles, read_torch_legacy, read_torch_tar, read_torch_zip
 from jaxutils._readers.screening import (
     MAX_PREAMBLE,
     Budget,
-    FileKind,
+    Kind,
     check_depth,
     looks_like_weights,
-    reading_as,
+    screened,
     some_names,
-    unpacked,
 )
 from .._storage.steps import find_steps
 from jaxutils._storage.tree_file import (
@@ -36,10 +35,11 @@ from jaxutils._storage.tree_file import (
     find_tree,
     local_tree,
     read_safetensors,
+    read_tree_file,
     with_tied_names,
 )
 
-# %% ../../nbs/internals/readers/7_opening.ipynb #0bddf405
+# %% ../../nbs/internals/readers/7_opening.ipynb #3877729d
 _MAX_INDEX_BYTES = 64 * 2**20
 
 
@@ -53,9 +53,7 @@ def _read_index(file: BinaryIO, budget: Budget) -> tuple[dict[str, list[str]], d
         raise ValueError("it is JSON, but has no 'weight_map' of tensor names and their files")
     shards = defaultdict(list)
     for name, shard in where.items():
-        strictest = PureWindowsPath(shard)  # splits at both kinds of slash, and knows drives
-        leads_out = strictest.anchor or ".." in strictest.parts or "::" in shard  # the last would chain URLs
-        if leads_out or not shard.isprintable() or len(shard.encode()) > 255:
+        if leads_out(shard) or not shard.isprintable() or len(shard.encode()) > 255:
             raise ValueError(f"the shard {shard[:200]!r} is not a file in the index's own folder")
         shards[shard].append(name)
     return dict(shards), metadata if isinstance(metadata, dict) else {}
@@ -77,7 +75,7 @@ def _whole_models(folder: Location, names: list[str], strict: bool = True) -> li
             del models[model]
     return list(models.values())
 
-# %% ../../nbs/internals/readers/7_opening.ipynb #dcc62f30
+# %% ../../nbs/internals/readers/7_opening.ipynb #0bd55132
 _PREFERRED = (
     r".*\.safetensors",
     r".*\.msgpack",
@@ -102,34 +100,34 @@ def _model_files(folder: Location, names: list[str]) -> list[str]:
         indexes = [name for name in names if re.fullmatch(rf"{pattern}\.index\.json", name)]
         if len(indexes) == 1 and files:
             kind, found = _read_by_kind(folder / indexes[0], True)
-            files = [name for name in files if kind is FileKind.INDEX and name not in found[0]]
+            files = [name for name in files if kind is Kind.INDEX and name not in found[0]]
         if chosen := _only_choice(folder, [[name] for name in indexes] + _whole_models(folder, files, not indexes)):
             return chosen
     return []
 
-# %% ../../nbs/internals/readers/7_opening.ipynb #ee9d94bc
-_FILE_READERS: dict[FileKind, Callable[[BinaryIO, Budget], Any]] = {
-    FileKind.INDEX: _read_index,
-    FileKind.PICKLE: read_pickles,
-    FileKind.TORCH_ZIP: read_torch_zip,
-    FileKind.TORCH_LEGACY: read_torch_legacy,
-    FileKind.TORCH_TAR: read_torch_tar,
-    FileKind.NPY: read_leaves,
-    FileKind.EQUINOX: read_leaves,
-    FileKind.NPZ: read_npz,
-    FileKind.MSGPACK: read_msgpack,
+# %% ../../nbs/internals/readers/7_opening.ipynb #84d4bad6
+_READERS: dict[Kind, Callable[[BinaryIO, Budget], Any]] = {
+    Kind.INDEX: _read_index,
+    Kind.PICKLE: read_pickles,
+    Kind.TORCH_ZIP: read_torch_zip,
+    Kind.TORCH_LEGACY: read_torch_legacy,
+    Kind.TORCH_TAR: read_torch_tar,
+    Kind.NPY: read_leaves,
+    Kind.EQUINOX: read_leaves,
+    Kind.NPZ: read_npz,
+    Kind.MSGPACK: read_msgpack,
 }
 
 
-def _read_by_kind(location: Location, shapes_only: bool) -> tuple[FileKind, Any]:
+def _read_by_kind(location: Location, shapes_only: bool) -> tuple[Kind, Any]:
     "A file's kind, and what is in it."
-    with local_copy(location) as local, unpacked(local) as (path, kind, budget):
-        if kind is FileKind.SAFETENSORS:
-            return kind, read_safetensors(path, shapes_only)
-        with open(path, "rb") as file, reading_as(path, kind.value):
-            return kind, _FILE_READERS[kind](file, budget)
+    with screened(location) as (file, kind, budget):
+        if kind is Kind.SAFETENSORS:
+            return kind, read_safetensors(Path(file.name), shapes_only)
+        with blaming(f"Cannot read {file.name} as {kind}"):
+            return kind, _READERS[kind](file, budget)
 
-# %% ../../nbs/internals/readers/7_opening.ipynb #ed7b0705
+# %% ../../nbs/internals/readers/7_opening.ipynb #1e416369
 def leaves_as_given(tree: Any, sep: str = ".") -> list[tuple[str, Any]]:
     "Each leaf with `flatten_tree`'s name, even where a dict has keys that cannot be sorted."
     try:
@@ -151,38 +149,36 @@ def _nested(weights: dict[str, Any]) -> dict[str, Any]:
     check_depth(tree)
     return tree
 
-# %% ../../nbs/internals/readers/7_opening.ipynb #edf554d2
+# %% ../../nbs/internals/readers/7_opening.ipynb #f704a058
 def _read_sharded(source: Location, folder: Location, shards: Mapping[str, list[str] | None], shapes_only: bool) -> Any:
     "The tensors that `source` places in each shard; for `None`, all of that shard's."
     if absent := [shard for shard in shards if not is_file(folder / shard)]:
         raise ValueError(printable(f"{source} lists shards that are not beside it: {some_names(absent)}"))
     weights: dict[str, Any] = {}
-    tied: dict[str, Any] = {}
-    kind = None
+    tied, kind, culprit = dict(weights), None, f"Cannot read {source} as a sharded model"
     for shard, names in shards.items():
         kind, tree = _read_by_kind(folder / shard, shapes_only)
-        with reading_as(source, "a sharded model"):
-            if kind is FileKind.INDEX or not isinstance(tree, dict):
-                raise ValueError(f"the shard {shard} is {kind.value}, with no named tensors")
-            tensors = dict(leaves_as_given(tree, "/" if kind is FileKind.MSGPACK else "."))
+        with blaming(culprit):
+            if kind is Kind.INDEX or not isinstance(tree, dict):
+                raise ValueError(f"the shard {shard} is {kind}, with no named tensors")
+            tensors = dict(leaves_as_given(tree, "/" if kind is Kind.MSGPACK else "."))
             if absent := [repr(name[:200]) for name in names or () if name not in tensors]:
                 raise ValueError(f"it places tensors in {shard} that are not there: {some_names(absent)}")
             if twice := [repr(name[:200]) for name in names or tensors if name in weights]:
                 raise ValueError(f"several shards have {some_names(twice)}")
         placed = {id(tensors[name]) for name in names or tensors}  # a tied weight comes with the tensor that it is
-        tied |= {name: x for name, x in tensors.items() if id(x) in placed and kind is FileKind.SAFETENSORS}
+        tied |= {name: x for name, x in tensors.items() if id(x) in placed and kind is Kind.SAFETENSORS}
         weights |= {name: tensors[name] for name in names or tensors}
-    with reading_as(source, "a sharded model"):
-        return (
-            _nested(weights) if kind is FileKind.MSGPACK else weights | {k: tied[k] for k in tied if k not in weights}
-        )
+    with blaming(culprit):
+        return _nested(weights) if kind is Kind.MSGPACK else weights | tied | weights
 
-# %% ../../nbs/internals/readers/7_opening.ipynb #05a8d6aa
+# %% ../../nbs/internals/readers/7_opening.ipynb #27e948fd
 def open_saved(location: Location, like: Any = None, shapes_only: bool = False) -> Any:
     "A folder of `save_pytree`, in either layout."
     with local_tree(location) as folder:
-        path = find_tree(folder)
-        return load_classic(path, like) if is_dir(path) else read_safetensors(path, shapes_only, ours=True, like=like)
+        if is_dir(path := find_tree(folder)):
+            return load_classic(path, like)
+        return read_safetensors(path, True, ours=True) if shapes_only else read_tree_file(path, like)()
 
 
 def _open_file(file: Location, shapes_only: bool) -> Any:
@@ -191,18 +187,16 @@ def _open_file(file: Location, shapes_only: bool) -> Any:
     if file.name in CLASSIC_FILES and is_file(folder / "treedef.json"):
         with local_copy(folder, [name for name in CLASSIC_FILES if is_file(folder / name)]) as local:
             return load_classic(local)
-    if file.name in (*TREE_MARKERS[:2], "_CHECKPOINT_METADATA") and is_file(file):
+    if file.name in ORBAX_FILES and is_file(file):
         return read_orbax(folder)
     kind, found = _read_by_kind(file, shapes_only)
-    if kind is FileKind.INDEX:
+    if kind is Kind.INDEX:
         return with_tied_names(_read_sharded(file, folder, found[0], shapes_only), found[1])
-    if kind is FileKind.MSGPACK and has_placeholders(found):
-        if file.name != "checkpoint":
-            raise ValueError(
-                printable(f"{file} has placeholders for arrays that Orbax kept beside it. Open the checkpoint's folder")
-            )
-        return read_orbax(folder)
-    return found[0] if kind is FileKind.NPY and len(found) == 1 and ".eqx" not in file.name else found
+    if kind is Kind.MSGPACK and has_placeholders(found):
+        if file.name == "checkpoint":
+            return read_orbax(folder)
+        raise ValueError(printable(f"{file} has placeholders for arrays that Orbax kept beside it. Open its folder"))
+    return found[0] if kind is Kind.NPY and len(found) == 1 and ".eqx" not in file.name else found
 
 # %% ../../nbs/internals/readers/7_opening.ipynb #ab9e35e9
 def open_weights(location: Location, shapes_only: bool = False) -> Any:

@@ -52,7 +52,10 @@ class Call:
 class OldString(str):
     "Python 2's `str`, which held text or bytes: one character for each byte."
 
-# %% ../../nbs/internals/readers/2_pickles.ipynb #6e55287e
+# %% ../../nbs/internals/readers/2_pickles.ipynb #62f91437
+_OPCODES = {op.code.encode("latin-1"): op for op in pickletools.opcodes}
+
+
 class _Source:
     "A file that checks each claimed length against what is left."
 
@@ -64,11 +67,7 @@ class _Source:
     def buffer(self, n: int) -> bytearray:
         if n > (left := self.size - self.file.tell()):
             raise ValueError(f"it is cut short or damaged: it claims {n:,} more bytes, and {left:,} are left")
-        data = bytearray(n)
-        for start in range(0, n, 2**24):
-            with memoryview(data)[start : start + 2**24] as piece:
-                if self.file.readinto(piece) < len(piece):  # type: ignore[attr-defined]
-                    raise ValueError("it is cut short")
+        self.file.readinto(data := bytearray(n))  # type: ignore[attr-defined]
         return data
 
     def read(self, n: int) -> bytes:
@@ -76,32 +75,22 @@ class _Source:
             raise ValueError("it is cut short")
         return data
 
-    def line(self) -> bytes:
-        if not (line := self.readline()).endswith(b"\n"):
-            raise ValueError("it is cut short")
-        return line[:-1]
-
-# %% ../../nbs/internals/readers/2_pickles.ipynb #0cb76b74
-_OPCODES = {op.code.encode("latin-1"): op for op in pickletools.opcodes}
-
-
-def _instruction(source: _Source) -> tuple[str, Any]:
-    "The next instruction's name and argument."
-    if (op := _OPCODES.get(code := source.read(1))) is None:
-        raise ValueError(f"it is damaged: {code!r} at byte {source.file.tell() - 1:,} is no pickle instruction")
-    if op.arg is None:
-        return op.name, None
-    if op.name in ("BINBYTES", "BINBYTES8", "BYTEARRAY8"):
-        return op.name, source.buffer(int.from_bytes(source.read(4 if op.name == "BINBYTES" else 8), "little"))
-    if op.name in ("GLOBAL", "INST"):
-        return op.name, (source.line().decode(), source.line().decode())
-    if op.name == "STRING":  # a quoted Python 2 literal; an unknown escape would only make Python warn
-        literal = source.line()[1:-1]
-        if b"\\" in re.sub(rb"\\[\\'\"xnrt0]", b"", literal):
-            raise ValueError("it is damaged: a string has an unknown escape")
-        return op.name, OldString(literal.decode("unicode_escape"))
-    value = op.arg.reader(source)  # type: ignore[arg-type]
-    return op.name, OldString(value) if op.name in ("BINSTRING", "SHORT_BINSTRING") else value
+    def instruction(self) -> tuple[str, Any]:
+        "The next instruction's name and argument."
+        if (op := _OPCODES.get(code := self.read(1))) is None:
+            raise ValueError(f"it is damaged: {code!r} at byte {self.file.tell() - 1:,} is no pickle instruction")
+        if op.arg is None:
+            return op.name, None
+        if op.name in ("BINBYTES", "BINBYTES8", "BYTEARRAY8"):
+            return op.name, self.buffer(int.from_bytes(self.read(4 if op.name == "BINBYTES" else 8), "little"))
+        if op.name in ("GLOBAL", "INST"):
+            return op.name, (self.readline()[:-1].decode(), self.readline()[:-1].decode())
+        if op.name == "STRING":  # a quoted Python 2 literal; an unknown escape would only make Python warn
+            if b"\\" in re.sub(rb"\\[\\'\"xnrt0]", b"", literal := self.readline()[1:-2]):
+                raise ValueError("it is damaged: a string has an unknown escape")
+            return op.name, OldString(literal.decode("unicode_escape"))
+        value = op.arg.reader(self)  # type: ignore[arg-type]
+        return op.name, OldString(value) if op.name in ("BINSTRING", "SHORT_BINSTRING") else value
 
 # %% ../../nbs/internals/readers/2_pickles.ipynb #a84e7f76
 def _global_name(module: Any, name: Any, defined: bool = False) -> Name:
@@ -115,7 +104,7 @@ def _global_name(module: Any, name: Any, defined: bool = False) -> Name:
     module = "cloudpickle" if module.startswith("cloudpickle.") else module
     return Name(f"{module}.{name}", defined)
 
-# %% ../../nbs/internals/readers/2_pickles.ipynb #6937b300
+# %% ../../nbs/internals/readers/2_pickles.ipynb #8a8e129f
 def _noted_call(callee: Any, args: Any, is_class: bool = False) -> Call | Name:
     "The note for `callee(*args)`."
     if type(args) is not tuple or not isinstance(callee, Name | Call):
@@ -134,107 +123,87 @@ def _noted_call(callee: Any, args: Any, is_class: bool = False) -> Call | Name:
             return _global_name("builtins", name)
         case ("dill._dill._create_namedtuple", [name, _, module, *_]):
             return _global_name(module, name, defined=True)
-        case ("dill._dill._create_type" | "cloudpickle._make_skeleton_class", [_, name, *_]):
-            return _global_name("__main__", name, defined=True)
-        case ("cloudpickle._make_skeleton_enum", [_, name, *_]):
+        case (maker, [_, name, *_]) if maker == "dill._dill._create_type" or "cloudpickle._make_skeleton_" in maker:
             return _global_name("__main__", name, defined=True)
         case ("cloudpickle._rehydrate_skeleton_class", [Name() as skeleton, *_]):
             return skeleton
     return Call(callee.name, args, is_class or callee.defined)
 
-# %% ../../nbs/internals/readers/2_pickles.ipynb #0e4879db
+# %% ../../nbs/internals/readers/2_pickles.ipynb #a48e3c06
 _SINGLETONS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _LITERALS = {op.name for op in pickletools.opcodes if re.search(r"INT|LONG\d?$|FLOAT|STRING|BYTE|UNICODE", op.name)}
 
 
-@dataclass(slots=True)
-class _Machine:
-    "Pickle's stack machine, with notes in place of imports and calls."
-
-    outside: Callable[[Any], Any] | None
-    stack: list = field(default_factory=list)
-    marks: list[list] = field(default_factory=list)
-    memo: dict[int, Any] = field(default_factory=dict)
-    dropped: list = field(default_factory=list)
-    made: int = 0
-
-    def take(self, count: int | None) -> list:
-        "The top `count` values of the stack, or all since the last mark."
-        if count is None:
-            taken, self.stack = self.stack, self.marks.pop()
-            return taken
-        return [self.stack.pop() for _ in range(count)][::-1]
-
-    def follow(self, op: str, arg: Any) -> None:
-        match op:
-            case _ if op in _LITERALS:
-                self.stack.append(arg)
-            case "MEMOIZE" | "BINPUT" | "LONG_BINPUT" | "PUT":
-                if not 0 <= (index := len(self.memo) if arg is None else arg) < 2**32:
-                    raise ValueError("it is damaged: a memo index is out of range")
-                self.memo[index] = self.stack[-1]
-            case "BINGET" | "LONG_BINGET" | "GET" | "DUP":
-                self.stack.append(self.stack[-1] if arg is None else self.memo[arg])
-            case _ if op in _SINGLETONS:
-                self.stack.append(_SINGLETONS[op])
-            case "MARK":
-                self.marks.append(self.stack)
-                self.stack = []
-            case "BUILD" | "SETITEM" | "SETITEMS" | "APPEND" | "APPENDS" | "ADDITEMS":
-                self.fill(op, self.take({"APPEND": 1, "BUILD": 1, "SETITEM": 2}.get(op)))
-            case "POP" | "POP_MARK":
-                self.dropped.extend(self.take(1 if op == "POP" and self.stack else None))
-            case _ if op not in ("FRAME", "PROTO", "READONLY_BUFFER"):
-                note = self.make(op, arg)  # which may change the stack for an earlier one
-                self.stack.append(note)
-                self.made += 1
-
-    def make(self, op: str, arg: Any) -> Any:
-        match op:
-            case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
-                return tuple(self.take(None if op == "TUPLE" else int(op[-1])))
-            case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
-                callee, args, *keywords = self.take(3 if op == "NEWOBJ_EX" else 2)
-                return _noted_call(callee, (*args[:255], *keywords) if keywords else args, is_class=op != "REDUCE")
-            case "EMPTY_DICT" | "EMPTY_LIST" | "EMPTY_SET" | "DICT" | "LIST" | "FROZENSET":
-                taken = self.take(0 if op.startswith("EMPTY") else None)
-                return Call("builtins.dict", pairs=taken) if op.endswith("DICT") else taken
-            case "GLOBAL" | "STACK_GLOBAL":
-                return _global_name(*(arg or self.take(2)))
-            case "INST" | "OBJ":  # meant for Python 2's classic classes, but pickle calls a function here too
-                callee, *args = [_global_name(*arg), *self.take(None)] if arg else self.take(None)
-                return _noted_call(callee, tuple(args))
-            case "PERSID" | "BINPERSID" if self.outside is not None:
-                return self.outside(self.stack.pop() if arg is None else arg)
-        raise ValueError(f"it refers to data outside itself ({op}), which only the program that wrote it can supply")
-
-    def fill(self, op: str, taken: list) -> None:
-        if isinstance(target := self.stack[-1], Name):
-            return  # dill fills in the globals of a function
-        if type(target) is list and op in ("APPEND", "APPENDS", "ADDITEMS"):
-            target += taken
-        elif not isinstance(target, Call):
-            raise ValueError(f"it is damaged: {op} is applied to a {type(target).__name__}")
-        elif op == "BUILD":
-            target.state = taken[0]
-        else:
-            (target.pairs if op.startswith("SETITEM") else target.items).extend(taken)
-
-# %% ../../nbs/internals/readers/2_pickles.ipynb #69a4583e
 def describe_pickle(file: BinaryIO, outside: Callable[[Any], Any] | None = None) -> tuple[Any, list]:
     "The notes of the next object in `file`, and of those that it makes and drops on the way."
-    source, machine = _Source(file), _Machine(outside)
+    stack: list = []
+    memo: dict[int, Any] = {}
+    marks: list[int] = []
+    source, dropped, made = _Source(file), [], 0
+
+    def take(count: int | None) -> list:
+        "The top `count` values of the stack, or all since the last mark."
+        start = marks.pop() if count is None else len(stack) - count
+        if start < (marks[-1] if marks else 0):
+            raise ValueError("it is damaged: an instruction does not find what it works on")
+        taken, stack[start:] = stack[start:], []
+        return taken
+
     for _ in range(MAX_ITEMS):
-        op, arg = _instruction(source)
-        try:
-            if op == "STOP":
-                root = machine.stack.pop()
-                return root, [x for rest in (machine.dropped, machine.stack, *machine.marks) for x in rest]
-            machine.follow(op, arg)
-        except (LookupError, TypeError) as error:
-            raise ValueError(f"it is damaged: {op} does not find what it works on") from error
-        if len(machine.marks) > 10 * MAX_NESTING:  # an object takes several marks, and code in the file takes more
-            raise ValueError(f"it is nested more than {MAX_NESTING} levels deep")
-        if machine.made > MAX_CONTAINERS:
-            raise ValueError(f"it has more than {MAX_CONTAINERS:,} containers")
+        op, arg = source.instruction()
+        match op:
+            case _ if op in _LITERALS or op in _SINGLETONS:
+                stack.append(_SINGLETONS.get(op, arg))
+            case "MEMOIZE" | "BINPUT" | "LONG_BINPUT" | "PUT":
+                if not 0 <= (index := len(memo) if arg is None else arg) < 2**32:
+                    raise ValueError("it is damaged: a memo index is out of range")
+                memo[index] = stack[-1]
+            case "BINGET" | "LONG_BINGET" | "GET" | "DUP":
+                stack.append(stack[-1] if arg is None else memo[arg])
+            case "MARK":
+                marks.append(len(stack))
+                if len(marks) > 10 * MAX_NESTING:  # an object takes several marks, and code in the file takes more
+                    raise ValueError(f"it is nested more than {MAX_NESTING} levels deep")
+            case "BUILD" | "SETITEM" | "SETITEMS" | "APPEND" | "APPENDS" | "ADDITEMS":
+                _fill(op, take({"APPEND": 1, "BUILD": 1, "SETITEM": 2}.get(op)), stack[-1])
+            case "POP" | "POP_MARK":
+                dropped += take(1 if op == "POP" and marks[-1:] != [len(stack)] else None)
+            case "STOP":
+                return stack.pop(), dropped + stack
+            case _ if op not in ("FRAME", "PROTO", "READONLY_BUFFER"):
+                stack.append(_make(op, arg, take, outside))
+                if (made := made + 1) > MAX_CONTAINERS:
+                    raise ValueError(f"it has more than {MAX_CONTAINERS:,} containers")
     raise ValueError(f"it has more than {MAX_ITEMS:,} instructions")
+
+# %% ../../nbs/internals/readers/2_pickles.ipynb #8de9390b
+def _make(op: str, arg: Any, take: Callable[[int | None], list], outside: Callable[[Any], Any] | None) -> Any:
+    "What an instruction makes of the values that it takes."
+    match op:
+        case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
+            return tuple(take(None if op == "TUPLE" else int(op[-1])))
+        case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
+            callee, args, *keywords = take(3 if op == "NEWOBJ_EX" else 2)
+            return _noted_call(callee, (*args[:255], *keywords) if keywords else args, is_class=op != "REDUCE")
+        case "EMPTY_DICT" | "EMPTY_LIST" | "EMPTY_SET" | "DICT" | "LIST" | "FROZENSET":
+            taken = [] if op.startswith("EMPTY") else take(None)
+            return Call("builtins.dict", pairs=taken) if op.endswith("DICT") else taken
+        case "GLOBAL" | "STACK_GLOBAL":
+            return _global_name(*(arg or take(2)))
+        case "INST" | "OBJ":  # meant for Python 2's classic classes, but pickle calls a function here too
+            callee, *args = [_global_name(*arg), *take(None)] if arg else take(None)
+            return _noted_call(callee, tuple(args))
+        case "PERSID" | "BINPERSID" if outside and (note := outside(take(1)[0] if arg is None else arg)) is not None:
+            return note
+    raise ValueError(f"it refers to data outside itself ({op}), which only the program that wrote it can supply")
+
+
+def _fill(op: str, taken: list, target: Any) -> None:
+    if type(target) is list and op in ("APPEND", "APPENDS", "ADDITEMS"):
+        target += taken
+    elif isinstance(target, Call) and op == "BUILD":
+        target.state = taken[0]
+    elif isinstance(target, Call):
+        (target.pairs if op.startswith("SETITEM") else target.items).extend(taken)
+    elif not isinstance(target, Name):  # dill fills in the globals of a function
+        raise ValueError(f"it is damaged: {op} is applied to a {type(target).__name__}")

@@ -6,7 +6,7 @@
 __all__ = ['set_aside', 'read_config', 'saved_outline', 'on_host', 'model_state_of', 'with_model_state', 'read_record',
            'read_state', 'RunFolder', 'Best']
 
-# %% ../../nbs/internals/run/5_folder.ipynb #d752339c
+# %% ../../nbs/internals/run/5_folder.ipynb #00c2c7b8
 import dataclasses
 import errno
 import itertools
@@ -35,7 +35,6 @@ from .._files.processes import everywhere, on_first, process_and_count
 from .comparing import config_changes, tree_digest
 from .history import Ranking, Window, number_in
 from .placement import copy_tree, outline_of
-from .._storage.container import read_header
 from .._storage.encoding import decode_tree, encode_tree, plain_key
 from .._storage.steps import set_step_aside, step_folder
 from .._storage.tree_file import TREE_FILE, local_tree, read_safetensors, read_tree_file
@@ -291,7 +290,7 @@ def _take_lock(folder: Path) -> Any:
     lease.acquire(timeout=_LEASE_SECONDS + 2 * beat)
     return lease
 
-# %% ../../nbs/internals/run/5_folder.ipynb #b8e2d85b
+# %% ../../nbs/internals/run/5_folder.ipynb #bb7b74cc
 class RunFolder:
     "The files of one run. Call `open`, `restore` and `rewind`, and at last `close`."
 
@@ -416,8 +415,8 @@ class RunFolder:
 
 def _verify(folder: Location) -> None:
     "Compare a step with its checksums, on the host."
-    with local_tree(folder) as path, open(path / TREE_FILE, "rb") as file:
-        read_tree_file(file, read_header(file, ours=True), None, process_and_count())
+    with local_tree(folder) as path:
+        read_tree_file(path / TREE_FILE, None, process_and_count())
 
 # %% ../../nbs/internals/run/5_folder.ipynb #4caab05f
 class Best:

@@ -4,12 +4,11 @@
 
 # %% auto #0
 __all__ = ['background_saves', 'step_folder', 'step_contents', 'complete_steps', 'find_steps', 'tidy_step', 'clear_way',
-           'prune_steps', 'set_step_aside']
+           'set_step_aside']
 
-# %% ../../nbs/internals/storage/6_steps.ipynb #b62a338e
+# %% ../../nbs/internals/storage/6_steps.ipynb #5fe604b2
 import atexit
 import bisect
-import concurrent.futures
 import itertools
 import logging
 import os
@@ -20,10 +19,10 @@ import threading
 import traceback
 from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent import futures
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from .._core.checks import printable
 from .._files.atomic import remove_abandoned
@@ -74,97 +73,67 @@ def find_steps(location: Location) -> tuple[Location, list[int]] | None:
             return directory, steps
     return (location / "checkpoints", []) if is_file(location / "metrics.jsonl") else None
 
-# %% ../../nbs/internals/storage/6_steps.ipynb #e5f92820
-def _remove_entry(path: Location) -> None:
-    "Remove a file, a link, or a folder with all that is in it."
-    if isinstance(path, Url):
-        for file in [path / name for name in path.files()] or [path]:
-            file.unlink(missing_ok=True)
-    elif path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
-
-
-def _unused_shards(folder: Location, replaced: bool) -> set[str]:
-    "The shards in a step's folder that its file does not name."
-    names = {entry.name for entry in folder.iterdir()}
-    shards = set(filter(SHARDS_FOLDER.match, names))
-    if isinstance(folder, Url):  # to which we save no shards, though someone may have copied them there
-        return shards if replaced or TREE_FILE not in names else set()
-    in_use = shards_of(folder) if shards and TREE_FILE in names else None
-    return shards - {in_use.folder.name} if in_use else shards
-
-# %% ../../nbs/internals/storage/6_steps.ipynb #a25c3ac7
+# %% ../../nbs/internals/storage/6_steps.ipynb #f8061328
 def tidy_step(folder: Location, replaced: bool = False) -> None:
     "Remove what killed or replaced saves left, and the folder if that empties it. On any error, leave the rest."
     with suppress(OSError, ValueError):
         if folder.is_symlink():
             return
         remove_abandoned(folder)
-        for name in _unused_shards(folder, replaced):
-            _remove_entry(folder / name)
+        names = {entry.name for entry in folder.iterdir()}
+        unused = set(filter(SHARDS_FOLDER.match, names))
+        if unused and TREE_FILE in names:
+            if isinstance(folder, Url):  # to which we save no shards, though someone may have copied them there
+                unused = unused if replaced else set()
+            elif in_use := shards_of(folder):
+                unused.discard(in_use.folder.name)
+        for path in (folder / name for name in unused):
+            if isinstance(path, Url):
+                for name in path.files():
+                    (path / name).unlink()
+            else:
+                shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
         if not any(folder.iterdir()):
             folder.rmdir()
 
-# %% ../../nbs/internals/storage/6_steps.ipynb #59914d07
-def _remove_step(folder: Location) -> None:
-    if folder.is_symlink():
-        folder.unlink(missing_ok=True)
-    else:
-        (folder / TREE_FILE).unlink(missing_ok=True)
-        tidy_step(folder)
-
-
-def _detach_step(folder: Path) -> None:
-    "Make a step that is a link into a folder of our own."
-    entries = list(folder.resolve().iterdir()) if is_dir(folder) else []
-    folder.unlink()
-    folder.mkdir()
-    for entry in entries:
-        if entry.name == TREE_FILE or SHARDS_FOLDER.fullmatch(entry.name):
-            (folder / entry.name).symlink_to(entry)
-
-# %% ../../nbs/internals/storage/6_steps.ipynb #b83d4edd
-class _KnownSteps(NamedTuple):
-    steps: list[int]
-    stamps: list[Any]
-    saves_left: int  # before the next look
-
-
-_known_steps: dict[Location, _KnownSteps] = {}
+# %% ../../nbs/internals/storage/6_steps.ipynb #2ed870ed
+_known_steps: dict[Location, tuple[list[int], list[Any], int]] = {}  # with the folder's stamps, and the saves left
 
 
 def _folder_stamps(directory: Location, steps: list[int]) -> list[Any]:
     return [stamp_of(directory), stamp_of(step_folder(directory, steps[-1]) / TREE_FILE)]
 
 
-def clear_way(directory: Location, step: int) -> _KnownSteps | None:
-    "Prepare for a save of `step`, and return what is still known of the folder."
-    known = _known_steps.pop(directory, None)
-    if known is None or known.stamps != _folder_stamps(directory, known.steps):
-        known = None
+def clear_way(directory: Location, step: int) -> Callable[[int | None], None]:
+    "Prepare for a save of `step`. Once that is safe, the result removes all but it and the newest `keep`."
+    known, stamps, saves_left = _known_steps.pop(directory, ([], [], 0))
+    if not known or stamps != _folder_stamps(directory, known):
+        known = []
         for found, names in step_contents(directory).items():
             if not names or any(PARTIAL.fullmatch(name) or SHARDS_FOLDER.match(name) for name in names):
                 tidy_step(step_folder(directory, found))
     if isinstance(folder := step_folder(directory, step), Path) and folder.is_symlink():
-        _detach_step(folder)
-    return known
+        entries = list(folder.resolve().iterdir()) if is_dir(folder) else []
+        folder.unlink()
+        folder.mkdir()
+        for entry in entries:
+            if entry.name == TREE_FILE or SHARDS_FOLDER.fullmatch(entry.name):
+                (folder / entry.name).symlink_to(entry)
 
-# %% ../../nbs/internals/storage/6_steps.ipynb #afb8869a
-def prune_steps(directory: Location, keep: int | None, new: int, known: _KnownSteps | None) -> None:
-    "Once the step `new` is safe, remove all but it and the newest `keep`."
-    tidy_step(step_folder(directory, new), replaced=True)
-    steps = known.steps if known else complete_steps(directory)
-    if steps[(place := bisect.bisect_left(steps, new)) : place + 1] != [new]:
-        steps.insert(place, new)
-    if keep:
-        for step in steps[:-keep]:
-            if step != new:
-                _remove_step(step_folder(directory, step))
-        steps[:-keep] = [new] if new in steps[:-keep] else []
-    if saves_left := (known.saves_left - 1 if known else len(steps) // 8):
-        _known_steps[directory] = _KnownSteps(steps, _folder_stamps(directory, steps), saves_left)
+    def prune(keep: int | None) -> None:
+        tidy_step(folder, replaced=True)
+        steps = known or complete_steps(directory)
+        if steps[(place := bisect.bisect_left(steps, step)) : place + 1] != [step]:
+            steps.insert(place, step)
+        old = steps[:-keep] if keep else []
+        for gone in (step_folder(directory, number) for number in old if number != step):
+            (gone if gone.is_symlink() else gone / TREE_FILE).unlink(missing_ok=True)
+            tidy_step(gone)
+        steps[: len(old)] = [step] if step in old else []
+        if left := (saves_left - 1 if known else len(steps) // 8):
+            _known_steps[directory] = steps, _folder_stamps(directory, steps), left
+
+    return prune
 
 # %% ../../nbs/internals/storage/6_steps.ipynb #0393ca8c
 def set_step_aside(folder: Location) -> None:
@@ -180,39 +149,38 @@ def set_step_aside(folder: Location) -> None:
         else:
             folder.rename(target)
 
-# %% ../../nbs/internals/storage/6_steps.ipynb #480bfda1
-def _run_reporting(job: Callable[[], None], what: str) -> None:
-    try:
-        job()
-    except Exception as error:
-        traceback.clear_frames(error.__traceback__)  # or the error would keep the save's arrays alive
-        error.add_note(printable(f"The background save of {what} failed."))
-        logging.getLogger("jaxutils").error("%s", printable(f"The background save of {what} failed: {error}"))
-        raise
-
-# %% ../../nbs/internals/storage/6_steps.ipynb #e2c6fa2b
+# %% ../../nbs/internals/storage/6_steps.ipynb #5fee6f85
 class _BackgroundSaves:
     "The last background save to each folder, until someone has waited for it."
 
     def __init__(self) -> None:
-        self.pending: dict[Location, Future[None]] = {}
+        self.pending: dict[Location, futures.Future[None]] = {}
         self.starting = threading.RLock()
 
     def wait(self, folder: Location) -> None:
         "Wait for the save to `folder`, and raise its error, once."
         if (future := self.pending.get(folder)) is not None:
-            concurrent.futures.wait([future])  # Ctrl-C here leaves it pending
+            futures.wait([future])  # Ctrl-C here leaves it pending
             if self.pending.get(folder) is future:
                 self.pending.pop(folder, None)
             future.result()
 
     def start(self, folder: Location, what: str, prepare: Callable[[], Callable[[], None]]) -> None:
         "Once no save is running, call `prepare` here, and the job that it returns on a thread."
+
+        def run(job: Callable[[], None]) -> None:
+            try:
+                job()
+            except Exception as error:
+                traceback.clear_frames(error.__traceback__)  # or the error would keep the save's arrays alive
+                error.add_note(printable(f"The background save of {what} failed."))
+                logging.getLogger("jaxutils").error("%s", printable(f"The background save of {what} failed: {error}"))
+                raise
+
         with self.starting:
             self.wait(folder)
-            concurrent.futures.wait(list(self.pending.values()))
-            job, pool = prepare(), LastingExecutor(1, "jaxutils-save")
-            self.pending[folder] = pool.submit(_run_reporting, job, what)
+            futures.wait(list(self.pending.values()))
+            self.pending[folder] = (pool := LastingExecutor(1, "jaxutils-save")).submit(run, prepare())
             pool.shutdown(wait=False)
             if not threading.main_thread().is_alive():  # Python is exiting, and may call `_finish_saves` no more
                 _finish_saves()
