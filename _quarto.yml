@@ -9,6 +9,7 @@ website:
   search:
     location: navbar
     type: overlay
+    show-item-context: root
   navbar:
     background: primary
     collapse: false
@@ -73,7 +74,9 @@ website:
 format:
   html:
     theme: [default, site.scss]
-    highlight-style: github
+    highlight-style: code.theme
+    include-after-body:
+      - text: <script src="/search.js"></script>
     html-math-method: mathml
     toc: true
     toc-depth: 3

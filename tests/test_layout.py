@@ -7,7 +7,10 @@ from pathlib import Path
 
 import pytest
 from fastcore.nbio import read_nb
-from nbdev.processors import FilterDefaults
+from nbdev.process import NBProcessor
+from nbdev.processors import hide_
+
+from tools.manual import fold_source, show_imports
 
 ROOT = Path(__file__).parents[1]
 AREAS = ["_core", "_files", "_storage", "_readers", "_losses", "_clipping", "_privacy", "_run"]
@@ -21,7 +24,7 @@ MODULES = {
 def imported(source, module=""):
     """What `source` imports from the package, as paths such as `["_core", "checks", "warn"]`."""
     package = f"jaxutils.{module}".rpartition(".")[0]
-    for node in ast.walk(ast.parse(source)):
+    for node in ast.walk(ast.parse(source if "import" in source else "")):
         if isinstance(node, ast.Import | ast.ImportFrom):
             start = [resolve_name("." * node.level + (node.module or ""), package)] if hasattr(node, "level") else []
             paths = [".".join([*start, alias.name]).split(".") for alias in node.names]
@@ -98,7 +101,8 @@ def private_names(source):
 def test_readers_are_shown_no_private_name(path):
     notebook = read_nb(path)
     if path in REFERENCE:
-        FilterDefaults()(notebook)  # the page as the site has it, with the import cell that it gathers
+        # The cells that the site shows to run, with the import cell that it gathers.
+        NBProcessor(nb=notebook, procs=[hide_, show_imports, fold_source]).process()
     assert [name for cell in notebook.cells if cell.cell_type == "code" for name in private_names(cell.source)] == []
 
 

@@ -1,9 +1,10 @@
-"""The docstrings, the pages that nbdev hands to Quarto, the search index, and the check behind `make docs`."""
+"""The docstrings, and the pages that nbdev hands to Quarto."""
 
 import inspect
-import json
+import re
 import subprocess
 import sys
+from functools import cache
 from operator import attrgetter
 
 import pytest
@@ -11,20 +12,29 @@ from fastcore.nbio import mk_cell, read_nb
 from nbdev.processors import FilterDefaults
 
 import jaxutils as ju
-from tools import check_site, docstrings, entries, finish_site, notebooks
+from tools import docstrings, entries, notebooks, repository
 
 REFERENCE = sorted(path.stem for path in notebooks.ROOT.glob("nbs/0*.ipynb"))
+ADDRESS = "https://example.org/us/it"
 
 
-def cells_of(name):
-    (path,) = notebooks.ROOT.glob(f"nbs/**/*{name}.ipynb")
+class Steps(FilterDefaults):
+    def procs(self):  # `clean_magics` reads pyproject.toml twice for each cell, which is most of a page's time
+        return [step for step in super().procs() if step.__name__ != "clean_magics"]
+
+
+@cache
+def cells_of(name, address=""):
+    (path,) = notebooks.ROOT.glob(f"nbs/{name}.ipynb")
     notebook = read_nb(path)
-    FilterDefaults()(notebook)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("REPOSITORY_URL", address)
+        Steps()(notebook)
     return notebook.cells
 
 
-def text_of(name):
-    return "\n".join(cell.source for cell in cells_of(name))
+def text_of(name, address=""):
+    return "\n".join(cell.source for cell in cells_of(name, address))
 
 
 def test_help_explains_every_argument():
@@ -61,9 +71,17 @@ def test_a_comment_reaches_the_docstring_whatever_it_holds():
 
 
 def test_a_class_from_the_core_has_its_entry_on_the_public_page():
-    inside, public = text_of("4_rows"), text_of("02_grads")
+    inside, public = text_of("internals/core/*_rows"), text_of("02_grads")
     assert "class Loss(" in inside and ".api}" not in inside
     assert public.count("{#loss .api}") == public.count("{#gradient .api}") == 1 and "unexplained" not in public
+    entry = public[public.index("{#loss .api}") : public.index("{#gradient .api}")]
+    assert "Source of <code>Loss</code>" in entry and "class Loss(NamedTuple):" in entry and "Attributes:" not in entry
+    assert "Module `jaxutils.grads`" in public and "Private module `jaxutils._core.rows`" in inside
+
+
+def test_a_public_name_that_is_no_plain_definition_has_its_source():
+    summaries = re.findall("<summary>.*</summary>", text_of("00_config"))
+    assert {"main_config", "BaseParser"} <= set(re.findall(r"<code>(\w+)", "".join(summaries)))
 
 
 def test_entries_come_in_the_order_of_the_source():
@@ -78,7 +96,7 @@ def test_a_name_that_two_modules_offer_has_its_entry_where_it_is_defined():
 
 
 def test_open_source_is_read_and_not_run():
-    (cell,) = (cell for cell in cells_of("00aa_arithmetic") if "def _norm_jvp(" in cell.source)
+    (cell,) = (cell for cell in cells_of("00aa_arithmetic", "") if "def _norm_jvp(" in cell.source)
     assert cell.cell_type == "markdown" and cell.source.startswith('<details class="source" open>')
 
 
@@ -91,12 +109,25 @@ def test_public_names_are_linked_once_and_others_never():
     ]
 
 
-def test_a_page_names_the_repository_only_if_it_is_told(monkeypatch):
-    monkeypatch.delenv("REPOSITORY_URL", raising=False)
-    alone = cells_of("first_run")[-1].source
-    assert "(/notebooks/tutorials/first_run.ipynb?download)" in alone and "http" not in alone
-    monkeypatch.setenv("REPOSITORY_URL", "https://example.org/us/it/")
-    assert "(https://example.org/us/it/blob/main/nbs/tutorials/first_run.ipynb)" in cells_of("first_run")[-1].source
+def test_the_front_page_names_the_repository_only_if_it_is_told():
+    alone, told = text_of("index"), text_of("index", f"{ADDRESS}.git")
+    assert "(/notebooks/index.ipynb?download)" in alone and "git clone" not in alone and "/blob/" not in alone
+    assert f'```sh\ngit clone {ADDRESS}\ncd it\npip install ".[demo]"\n```' in told and "git+URL" not in told
+    assert f"\npip install git+{ADDRESS}\n" in told and f' @ git+{ADDRESS}"' in told
+    assert f"({ADDRESS}/blob/main/nbs/index.ipynb)" in told and f"({ADDRESS}/blob/main/CHANGELOG.md)" in told
+
+
+@pytest.mark.parametrize("given", ["example.org/us/it", "git@example.org:us/it.git", "https://me:token@example.org/it"])
+def test_an_address_that_no_page_could_link_is_refused_and_not_shown(given, monkeypatch):
+    monkeypatch.setenv("REPOSITORY_URL", given)
+    with pytest.raises(SystemExit, match="must be a web address") as error:
+        repository.repository()
+    assert given not in str(error.value)
+
+
+def test_a_benchmark_links_its_models():
+    assert "[`models.py`](/notebooks/benchmarks/models.py?download)" in text_of("benchmarks/opacus")
+    assert f"[`models.py`]({ADDRESS}/blob/main/nbs/benchmarks/models.py)" in text_of("benchmarks/opacus", f"{ADDRESS}/")
 
 
 @pytest.mark.slow
@@ -106,58 +137,3 @@ def test_a_copy_of_the_visible_cells_runs(name, tmp_path, monkeypatch):
     cells = [cell for cell in cells_of(name) if cell.cell_type == "code"]
     (tmp_path / "copy_of_page.py").write_text("\n".join(cell.source for cell in cells), encoding="utf-8")
     subprocess.run([sys.executable, "copy_of_page.py"], cwd=tmp_path, check=True, timeout=900)
-
-
-PAGE = """<a class="sidebar-link" href="./index.html"></a>
-<main id="top">Opening.
-<section id="loop" class="level2"><h2>The loop</h2> Prose.
-<section id="fit" class="api"><h3><code>fit</code></h3> Train. {}<details class="source">Source.</details></section>
-</section>
-<div class="notebook"><a download href="index.html"></a></div></main>"""
-
-
-def build(site, html=""):
-    (site / "index.html").write_text(PAGE.format(html))
-    (site / "search.json").write_text(json.dumps([{"href": "index.html", "title": "Home", "section": ""}]))
-    finish_site.write_search_index(site)
-
-
-def test_a_name_in_the_margin_may_break_after_an_underscore(tmp_path):
-    html = '<a href="#a_b" id="toc-a_b"><code>{}</code></a> <code>a_b</code>'
-    (page := tmp_path / "index.html").write_text(html.format("a_b"))
-    finish_site.wrap_names(tmp_path)
-    assert page.read_text() == html.format("a_<wbr>b")
-
-
-def test_an_entry_is_a_search_record_of_its_own(tmp_path):
-    build(tmp_path)
-    records = json.loads((tmp_path / "search.json").read_text())
-    assert [(record["href"], record["title"], record["text"]) for record in records] == [
-        ("index.html#top", "Home", "Opening."),
-        ("index.html#loop", "Home", "Prose."),
-        ("index.html#fit", "fit", "Train."),
-    ]
-    (tmp_path / "search.json").write_text(json.dumps(records[:2]))
-    assert check_site.problems(tmp_path, ["fit", "mfu"]) == ["fit has no search record of its own", "mfu has no entry"]
-
-
-@pytest.mark.parametrize(
-    ("html", "fault"),
-    [
-        ('<a href="#fit"><code>fit</code></a> <a href="https://example.org/">away</a>', None),
-        ('<a href="gone.html">x</a>', "a broken link to gone.html"),
-        ('<a href="index.html#gone">x</a>', "a broken link to index.html#gone"),
-        ('<a href="index.html"><code>fit</code></a>', "fit leads to index.html, not to its entry"),
-        ('<img src="gone.png" alt="A plot">', "a broken link to gone.png"),
-        ('<img src="index.html">', "a picture without alt text under #fit"),
-        ('<section id="fit"></section>', "two sections are called #fit"),
-        ('<div class="cell-code"><pre class="python">jnp.pi</pre></div>', "its cells do not run: Undefined name `jnp`"),
-        ("<pre>\n#| export\n</pre>", "a raw directive: #| export"),
-        ("<pre>Traceback (most recent call last)</pre>", "a stack trace: Traceback (most recent call last)"),
-        ("<pre>saved in /tmp/abc </pre>", "a path of the machine: /tmp/abc"),
-        ('<div class="cell-output-stderr"></div>', "output on stderr under #fit"),
-    ],
-)
-def test_the_site_check(tmp_path, html, fault):
-    build(tmp_path, html)
-    assert check_site.problems(tmp_path, ["fit"]) == ([f"index.html: {fault}"] if fault else [])

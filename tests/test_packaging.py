@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+import jaxutils
+
 ROOT = Path(__file__).parents[1]
 SOURCES = ["LICENSE", "MANIFEST.in", "README.md", "pyproject.toml", "settings.ini", "setup.py"]
 OPTIONAL = (
@@ -26,19 +28,16 @@ def run(*command, cwd):
     return done.stdout
 
 
-def test_importing_starts_no_backend_and_loads_nothing_optional(tmp_path):
-    program = """
+# Prints what the import starts and loads, and then hides the optional packages.
+IMPORT = f"""
 import json, sys
 import jax, optax
 before = set(sys.modules)
 import jaxutils
 jax.config.update("jax_num_cpu_devices", 3)  # refused once a backend has started
-print(json.dumps([jax.device_count("cpu"), sorted({name.split(".")[0] for name in set(sys.modules) - before})]))
+print(json.dumps([jax.device_count("cpu"), sorted(set(sys.modules) - before), sorted(sys.modules)]))
+sys.modules.update(dict.fromkeys({OPTIONAL}))
 """
-    devices, loaded = json.loads(run(sys.executable, "-c", program, cwd=tmp_path))
-    assert devices == 3
-    assert set(loaded) & {*OPTIONAL, "fastcore", "scipy", "tqdm"} == set()
-
 
 # Runs the core from end to end, then prints what each optional feature says.
 CORE_ONLY = """
@@ -80,9 +79,20 @@ def assert_extras_are_named(printed):
     assert extras == ["privacy", "privacy", "plot", "plot", "weights", "haiku", "demo"], printed
 
 
-def test_each_feature_names_its_extra_when_optional_packages_are_hidden(tmp_path):
-    hide = f"import sys; sys.modules.update(dict.fromkeys({OPTIONAL}))\n"
-    assert_extras_are_named(run(sys.executable, "-c", hide + CORE_ONLY, cwd=tmp_path))
+@pytest.fixture(scope="module")
+def printed(tmp_path_factory):
+    return run(sys.executable, "-c", IMPORT + CORE_ONLY, cwd=tmp_path_factory.mktemp("core")).splitlines()
+
+
+def test_importing_starts_no_backend_and_loads_nothing_optional(printed):
+    devices, added, loaded = json.loads(printed[0])
+    assert devices == 3
+    assert {name.partition(".")[0] for name in added} & {"fastcore", "scipy", "tqdm"} == set()
+    assert set(loaded) & set(OPTIONAL) == set()
+
+
+def test_each_feature_names_its_extra_when_optional_packages_are_hidden(printed):
+    assert_extras_are_named(printed[1])
 
 
 @pytest.fixture(scope="module")
@@ -140,6 +150,7 @@ def test_an_install_runs_the_demo(kind, source, dist, tmp_path):
     commands = install(f"jaxutils-nb[demo] @ {url}", tmp_path)
     place = run(commands / "python", "-c", "import jaxutils; print(jaxutils.__file__)", cwd=tmp_path)
     assert Path(place.strip()).is_relative_to(tmp_path)
+    assert run(commands / "jaxutils", "--version", cwd=tmp_path) == f"jaxutils {jaxutils.__version__}\n"
     result = run(commands / "jaxutils", "demo", cwd=tmp_path).splitlines()[-1]
     assert float(re.fullmatch(r"test accuracy: (\d+\.\d) %", result)[1]) >= 97
     shutil.rmtree(tmp_path / "env")

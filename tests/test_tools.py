@@ -52,6 +52,7 @@ def test_the_export_check_finds_every_kind_of_difference_and_changes_nothing(tmp
 POOL = """
 import os, signal, sys
 from pathlib import Path
+import nbdev.test, pytest  # once, and not in each job
 from tools import pool
 
 jobs = pool.file_jobs([Path(name).resolve() for name in sys.argv[2:]], slow=sys.argv[1] == "slow")
@@ -124,6 +125,7 @@ def test_the_readme_shows_what_the_page_shows(tmp_path):
     ]
 
 
+@pytest.mark.slow  # the quick run has the same cell in nbs/index.ipynb
 def test_the_readme_example_runs_in_an_empty_folder(tmp_path):
     example = re.search(r"```python\n(.*?)```", (notebooks.ROOT / "README.md").read_text(encoding="utf-8"), re.S)[1]
     printed = subprocess.check_output([sys.executable, "-c", example], cwd=tmp_path, text=True, timeout=900)

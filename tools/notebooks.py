@@ -43,6 +43,12 @@ def _modules(root: Path) -> dict[str, str]:
     return {path.relative_to(root).as_posix(): path.read_text(encoding="utf-8") for path in paths}
 
 
+def exported_from(module: Path) -> Path | None:
+    """The notebook that a module names as its source. One that is written by hand has none."""
+    found = re.search(rf"^{GENERATED_MARK} File to edit: (.*)\.$", module.read_text(encoding="utf-8"), re.MULTILINE)
+    return module.parent / found[1] if found else None
+
+
 def export_problems(root: Path = ROOT) -> list[str]:
     """How the package differs from a fresh export, which is made in a temporary folder."""
     hand_written = [root / "jaxutils" / name for name in HAND_WRITTEN if (root / "jaxutils" / name).exists()]
@@ -86,9 +92,8 @@ def export(root: Path = ROOT) -> None:
     """Clean the notebooks and export them. nbdev would keep a module that no notebook makes, so remove those first."""
     for path in unclean_notebooks(root):
         path.write_text(_cleaned(path.read_text(encoding="utf-8")), encoding="utf-8")
-    for name, text in _modules(root).items():
-        source = re.search(rf"^{GENERATED_MARK} File to edit: (.*)\.$", text, re.MULTILINE)
-        if source and not ((root / name).parent / source[1]).exists():
+    for name in _modules(root):
+        if (source := exported_from(root / name)) and not source.exists():
             (root / name).unlink()
     subprocess.run([command("nbdev-export")], cwd=root, check=True)
 

@@ -12,6 +12,9 @@ permissions:
 concurrency:
   group: pages
 
+env:
+  REPOSITORY_URL: ${{ github.server_url }}/${{ github.repository }}
+
 jobs:
   build:
     runs-on: ubuntu-latest
@@ -23,11 +26,22 @@ jobs:
           python-version: "3.13"
       - uses: quarto-dev/quarto-actions/setup@v2
       - run: make docs
-        env:
-          REPOSITORY_URL: ${{ github.server_url }}/${{ github.repository }}
       - uses: actions/upload-pages-artifact@v4
         with:
           path: _docs
+
+  # Beside the deployment, which another site's outage should not hold up.
+  links:
+    needs: build
+    runs-on: ubuntu-latest
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/download-artifact@v5
+        with:
+          name: github-pages
+      - run: mkdir _docs && tar --extract --file artifact.tar --directory _docs
+      - run: python3 -m tools.check_links _docs
 
   deploy:
     needs: build
