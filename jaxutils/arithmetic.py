@@ -6,7 +6,8 @@
 __all__ = ['model_add', 'model_subtract', 'model_multiply', 'model_divide', 'model_add_scalar', 'model_multiply_scalar',
            'model_sqrt', 'model_zeros_like', 'global_norm', 'global_l2_norm_sq']
 
-# %% ../nbs/00aa_arithmetic.ipynb #adecd6c8
+# %% ../nbs/00aa_arithmetic.ipynb #670072c7
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,35 +20,41 @@ from ._core.checks import concrete, wide_dtype
 from jaxutils._core.leaves import (
     common_dtype,
     is_inexact,
-    joined,
+    jit_unless_many,
     label_at,
     leaf_dtype,
     leaf_shapes,
-    map_leaves,
+    leafwise,
     numeric_leaves,
     paired_leaves,
     scaled_norm,
     sum_of_squares,
+    would_wrap,
 )
 
-# %% ../nbs/00aa_arithmetic.ipynb #7b8b3ede
-def _refuse_wrapping(op: Callable[..., Any], argument: str, structure: Any, xs: list, ys: list) -> None:
-    "Refuse known integers, such as counts of tokens, whose result would wrap round."
+# %% ../nbs/00aa_arithmetic.ipynb #31669635
+@functools.partial(leafwise, static_argnames=("op", "dtype_of"))
+def _rounded_once(*operands: jax.Array, op: Callable[..., Any], dtype_of: Callable[..., Any]) -> jax.Array:
+    if not is_inexact(dtype := dtype_of(*operands)):
+        return op(*operands)
+    return op(*(x.astype(wide_dtype(dtype)) for x in operands)).astype(dtype)
+
+
+def _apply(op: Any, dtype_of: Callable[..., Any], argument: str, xs: list, ys: list, structure: Any) -> Any:
+    "The tree of `op(x, y)`. Known integers, such as counts of tokens, may not wrap round."
     for i, pair in enumerate(zip(xs, ys, strict=True)):
         if op is jnp.divide or is_inexact(leaf_dtype(pair[0])):
             continue
         if jnp.issubdtype(dtype := common_dtype(*pair), jnp.integer) and all(concrete(x) is not None for x in pair):
             wide = object if dtype.itemsize == 8 else np.float64  # either is exact up to the ends of `dtype`
-            exact = getattr(np, op.__name__)(*(np.asarray(x).astype(wide) for x in pair))
-            if np.any((exact < jnp.iinfo(dtype).min) | (exact > jnp.iinfo(dtype).max)):
+            if would_wrap(getattr(np, op.__name__)(*(np.asarray(x).astype(wide) for x in pair)), dtype):
                 label = label_at(argument, structure, i)
                 raise ValueError(f"The result for {label} would wrap round in {dtype}. Use floats or wider integers")
+    return structure.unflatten(_rounded_once(xs, ys, op=op, dtype_of=dtype_of))
 
 
-def _combine(op: Callable[..., Any], params_1: Any, params_2: Any) -> Any:
-    xs, ys, structure = paired_leaves("params_1", params_1, "params_2", params_2, as_float=op is jnp.divide)
-    _refuse_wrapping(op, "params_1", structure, xs, ys)
-    return structure.unflatten(map_leaves(op, common_dtype, [xs, ys]))
+def _combine(op: Callable[..., Any], a: Any, b: Any) -> Any:
+    return _apply(op, common_dtype, "params_1", *paired_leaves("params_1", a, "params_2", b, op is jnp.divide))
 
 # %% ../nbs/00aa_arithmetic.ipynb #873fc880
 def model_add(
@@ -113,7 +120,7 @@ def model_divide(
     """
     return _combine(jnp.divide, params_1, params_2)
 
-# %% ../nbs/00aa_arithmetic.ipynb #e33a2fab
+# %% ../nbs/00aa_arithmetic.ipynb #70b7a5aa
 def _scaled_dtype(leaf: jax.Array, scalar: jax.Array) -> np.dtype:
     if is_inexact(leaf.dtype) and not jnp.iscomplexobj(scalar):
         return leaf.dtype
@@ -127,8 +134,7 @@ def _with_scalar(op: Callable[..., jax.Array], params: Any, name: str, scalar: A
         raise ValueError(f"{name} must be a scalar, got shape {np.shape(scalar)}")
     [scalar], _ = numeric_leaves(name, scalar, as_float=True)
     leaves, structure = numeric_leaves("params", params, as_float=is_inexact(leaf_dtype(scalar)))
-    _refuse_wrapping(op, "params", structure, leaves, [scalar] * len(leaves))
-    return structure.unflatten(map_leaves(op, _scaled_dtype, [leaves], scalar))
+    return _apply(op, _scaled_dtype, "params", leaves, [scalar] * len(leaves), structure)
 
 # %% ../nbs/00aa_arithmetic.ipynb #8b8cf191
 def model_add_scalar(
@@ -162,7 +168,7 @@ def model_multiply_scalar(
     """
     return _with_scalar(jnp.multiply, params, "factor", factor)
 
-# %% ../nbs/00aa_arithmetic.ipynb #7e47959f
+# %% ../nbs/00aa_arithmetic.ipynb #224e632b
 def model_sqrt(
     params: Any,  # A tree of arrays
 ) -> Any:  # Floating, also for integers; NaN where an element is negative
@@ -175,7 +181,7 @@ def model_sqrt(
         Floating, also for integers; NaN where an element is negative
     """
     leaves, structure = numeric_leaves("params", params, as_float=True)
-    return structure.unflatten(map_leaves(jnp.sqrt, common_dtype, [leaves]))
+    return structure.unflatten(_rounded_once(leaves, op=jnp.sqrt, dtype_of=common_dtype))
 
 
 def model_zeros_like(
@@ -192,31 +198,10 @@ def model_zeros_like(
     leaf_shapes("params", params)
     return jax.tree.map(jnp.zeros_like, params)
 
-# %% ../nbs/00aa_arithmetic.ipynb #8affec55
-def _along(leaves: list[Any], tangents: list[Any], scale: Any, length: jax.Array) -> jax.Array:
-    "The inner product of `tangents` with `scale·leaves / length`."
-    products = []
-    for x, dx in zip(leaves, tangents, strict=True):
-        if is_inexact(x.dtype):
-            dtype = wide_dtype(x.dtype, length.dtype)
-            products.append(jnp.sum(((x.astype(dtype) * scale / length).conj() * dx.astype(dtype)).real))
-    return jnp.array(products, length.dtype).sum()
+# %% ../nbs/00aa_arithmetic.ipynb #69713317
+_norm, _squares = jit_unless_many(lambda leaves: jnp.divide(*scaled_norm(leaves))), jit_unless_many(sum_of_squares)
 
 
-_norm = jax.custom_jvp(lambda leaves: jnp.divide(*scaled_norm(leaves)))
-_squares = jax.custom_jvp(lambda leaves: sum_of_squares(joined(leaves)))
-_squares.defjvps(lambda tangents, total, leaves: _along(leaves, tangents, 2, jnp.ones_like(total)))
-
-
-@_norm.defjvp
-def _norm_jvp(primals: tuple[list[Any]], tangents: tuple[list[Any]]) -> tuple[jax.Array, jax.Array]:
-    root, scale = scaled_norm(primals[0])
-    return root / scale, _along(primals[0], tangents[0], scale, jnp.where(root == 0, 1, root))
-
-
-_compiled_norm, _compiled_squares = jax.jit(_norm), jax.jit(_squares)
-
-# %% ../nbs/00aa_arithmetic.ipynb #c502d622
 def global_norm(
     updates: Any,  # A tree of real, complex or integer arrays
 ) -> jax.Array:  # A float32 scalar, or float64 if a leaf is
@@ -228,7 +213,7 @@ def global_norm(
     Returns:
         A float32 scalar, or float64 if a leaf is
     """
-    return _compiled_norm(numeric_leaves("updates", updates, as_float=True)[0])
+    return _norm(numeric_leaves("updates", updates, as_float=True)[0])
 
 
 def global_l2_norm_sq(
@@ -242,4 +227,4 @@ def global_l2_norm_sq(
     Returns:
         A float32 scalar, or float64 if a leaf is
     """
-    return _compiled_squares(numeric_leaves("tensor_struct", tensor_struct, as_float=True)[0])
+    return _squares(numeric_leaves("tensor_struct", tensor_struct, as_float=True)[0])

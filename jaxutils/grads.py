@@ -6,7 +6,7 @@
 __all__ = ['mean_grad', 'accumulate_gradient', 'clip_grads', 'clip_grads_by_norm', 'global_l2_clip', 'grad_update', 'Loss',
            'Gradient']
 
-# %% ../nbs/02_grads.ipynb #4835c876
+# %% ../nbs/02_grads.ipynb #3f579daa
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -17,18 +17,9 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxutils._core.checks import (
-    cast_like,
-    check_function,
-    check_int,
-    check_number,
-    leaf_label,
-    path_name,
-    wide_dtype,
-    widen,
-)
+from ._core.checks import cast_like, check_function, check_int, check_number, wide_dtype, widen
 from ._core.guards import WrapCheck, refusing_filler, refusing_frozen_keys
-from ._core.leaves import check_like, numeric_leaves, scale_to_norm
+from ._core.leaves import check_like, label_at, leafwise, numeric_leaves, scale_to_norm
 from ._core.meshes import on_auto_axes, unsharded
 from ._core.precision import Narrowed, cast_loss, is_narrow, spacing_at, wide_grad, with_full_range
 from jaxutils._core.rows import (
@@ -194,30 +185,29 @@ def accumulate_gradient(
         raise ValueError(f"accum_steps must divide the batch's {size} rows, got {accum_steps}")
     return on_auto_axes(functools.partial(_mean_over_parts, value_and_grad_fn, accum_steps))(params, batch)
 
-# %% ../nbs/02_grads.ipynb #8b775dc2
+# %% ../nbs/02_grads.ipynb #9c2d2041
 def _round_down_like(x: jax.Array, like: Any) -> jax.Array:
     "`x` in the float dtype of `like`, rounded toward zero if that is narrower than float32."
     if not is_narrow(like):
-        return cast_like(x, like)
+        return x.astype(wide_dtype(like.dtype))
     # The nudge keeps a 3 that float32 computed as 2.9999998.
-    nudged = jax.lax.stop_gradient(x).astype(jnp.float32) * (1 + 2.0**-21)
+    nudged = jax.lax.stop_gradient(x := x.astype(jnp.float32)) * (1 + 2.0**-21)
     spacing = spacing_at(nudged, like.dtype)
     rounded = jnp.trunc(nudged / spacing) * spacing + (x - jax.lax.stop_gradient(x))  # with the gradient of `x`
     return jnp.where(jnp.isfinite(nudged), rounded, x).astype(like.dtype)
 
-# %% ../nbs/02_grads.ipynb #0135e57c
-@jax.jit
-def _clip_leaves(leaves: list[Any], bound: ArrayLike) -> list[jax.Array]:
-    scaled, _ = scale_to_norm(leaves, bound)
-    return [_round_down_like(x.astype(wide_dtype(like.dtype)), like) for x, like in zip(scaled, leaves, strict=True)]
+# %% ../nbs/02_grads.ipynb #380728f8
+@leafwise
+def _clip_values(x: jax.Array, bound: jax.Array) -> jax.Array:
+    return _round_down_like(jnp.clip(widen(x), -bound, bound), x)
 
 
 def _clip_by_norm(argument: str, tree: Any, bound_argument: str, bound: ArrayLike) -> Any:
     check_number(bound_argument, bound)
     leaves, structure = numeric_leaves(argument, tree, as_float=True)
-    return structure.unflatten(_clip_leaves(leaves, widen(bound)))
+    return structure.unflatten(scale_to_norm(leaves, bound, _round_down_like)[0])
 
-# %% ../nbs/02_grads.ipynb #0ad2497b
+# %% ../nbs/02_grads.ipynb #82c74df5
 def clip_grads(
     grads: Any,  # A tree of real arrays
     max_grad: ArrayLike,  # The bound, at least 0
@@ -232,15 +222,11 @@ def clip_grads(
         The same tree; float dtypes are kept, and integers become float32
     """
     check_number("max_grad", max_grad)
-    bound = widen(max_grad)
-
-    def clip(path: Any, x: Any) -> jax.Array:
-        if jnp.iscomplexobj(wide := widen(x)):
-            raise TypeError(f"{leaf_label('grads', path_name(path))} must be real, got {wide.dtype}")
-        return _round_down_like(jnp.clip(wide, -bound, bound).astype(wide.dtype), x)
-
     leaves, structure = numeric_leaves("grads", grads, as_float=True)
-    return jax.tree.map_with_path(clip, structure.unflatten(leaves))
+    for i, x in enumerate(leaves):
+        if jnp.iscomplexobj(x):
+            raise TypeError(f"{label_at('grads', structure, i)} must be real, got {jnp.result_type(x)}")
+    return structure.unflatten(_clip_values(leaves, bound=widen(max_grad)))
 
 # %% ../nbs/02_grads.ipynb #2f7f9da5
 def clip_grads_by_norm(

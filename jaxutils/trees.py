@@ -9,7 +9,7 @@ __all__ = ['summarize', 'num_params', 'model_flatten', 'model_concat', 'model_un
            'model_multiply_scalar', 'model_sqrt', 'model_subtract', 'model_zeros_like', 'ema', 'model_average',
            'tf1_ema']
 
-# %% ../nbs/00a_trees.ipynb #4a168b38
+# %% ../nbs/00a_trees.ipynb #3f610e26
 import functools
 import itertools
 import math
@@ -24,7 +24,6 @@ from jax.typing import ArrayLike
 
 from ._core.checks import Table, check_int, concrete, is_key, leaf_label, named_leaves
 from jaxutils._core.leaves import (
-    FEW_LEAVES,
     check_like,
     common_dtype,
     in_given_order,
@@ -33,6 +32,7 @@ from jaxutils._core.leaves import (
     label_at,
     leaf_dtype,
     leaf_shapes,
+    leafwise,
     numeric_leaves,
 )
 from ._core.meshes import unsharded
@@ -171,21 +171,17 @@ def model_concat(
     """
     return _to_vector("params_list", list(iterate("params_list", params_list)))
 
-# %% ../nbs/00a_trees.ipynb #fde7c60e
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _as_leaf(piece: jax.Array, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
-    piece = (piece if jnp.issubdtype(dtype, jnp.complexfloating) else piece.real).reshape(shape)
-    return (jnp.round(piece) if is_inexact(piece.dtype) and not is_inexact(dtype) else piece).astype(dtype)
+# %% ../nbs/00a_trees.ipynb #a87a0aeb
+@leafwise
+def _cut(start: Any, outline: jax.Array, vector: jax.Array) -> jax.Array:
+    "The leaf that begins at `start`. `outline` has its dtype and shape, behind a first axis of 0."
+    piece = jax.lax.dynamic_slice(vector, [start], [math.prod(outline.shape[1:])]).reshape(outline.shape[1:])
+    piece = piece if jnp.iscomplexobj(outline) else piece.real
+    return (jnp.round(piece) if is_inexact(piece.dtype) and not is_inexact(outline.dtype) else piece).astype(
+        outline.dtype
+    )
 
-
-def _cut(vector: jax.Array, ends: tuple[int, ...], shapes: tuple, dtypes: tuple) -> list[jax.Array]:
-    vector = unsharded(vector)
-    return list(map(_as_leaf, (vector[i:j] for i, j in itertools.pairwise(ends)), shapes, dtypes))
-
-
-_cut_at_once = jax.jit(_cut, static_argnums=(1, 2, 3))
-
-# %% ../nbs/00a_trees.ipynb #58cea72a
+# %% ../nbs/00a_trees.ipynb #99a12e1b
 def model_unflatten(
     flat_vec: ArrayLike,  # A vector with one entry for each value of the template
     params_template: Any,  # A tree of arrays or `jax.ShapeDtypeStruct`s; its values are not read
@@ -215,8 +211,8 @@ def model_unflatten(
             if (lost := _lost_integer(whole, dtype)) is not None:
                 label = label_at("params_template", structure, i)
                 raise ValueError(f"flat_vec holds {lost} for {label}, which its dtype {dtype} cannot hold")
-    cut = _cut_at_once if len(shapes) <= FEW_LEAVES else _cut  # compiled together, each slice is a kernel of its own
-    return jax.tree.unflatten(structure, cut(vector, ends, tuple(shapes), tuple(map(leaf_dtype, likes))))
+    outlines = [np.zeros((0, *shape), leaf_dtype(like)) for shape, like in zip(shapes, likes, strict=True)]
+    return jax.tree.unflatten(structure, _cut(ends[:-1], outlines, vector=unsharded(jnp.asarray(vector))))
 
 # %% ../nbs/00a_trees.ipynb #5ed696fd
 def _recast(tree: Any, old: Any, new: Any) -> Any:

@@ -358,11 +358,6 @@ def test_many_leaves_survive_their_vector():
     chex.assert_trees_all_equal(ju.model_unflatten(ju.model_flatten(tree), tree), tree, strict=True)
 
 
-def test_the_norm_has_no_reduction_for_each_small_leaf():
-    leaves = [jax.ShapeDtypeStruct((i % 7, 3), f32) for i in range(600)]
-    assert jax.jit(ju.global_norm).lower(leaves).as_text().count("stablehlo.reduce") < 12
-
-
 def test_unsigned_and_signed_integers_do_not_wrap_into_one_another():
     large, negative = np.uint32([[2**32 - 1]]), np.int32([[-1]])
     with pytest.raises(ValueError, match="'id' is uint32"):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['is_narrow', 'wide_grad', 'cast_loss', 'with_full_range', 'Narrowed', 'spacing_at']
 
-# %% ../../nbs/internals/core/8_precision.ipynb #d91304a2
+# %% ../../nbs/internals/core/8_precision.ipynb #7af8e234
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -29,6 +29,7 @@ from jaxutils._core.jaxprs import (
     trace_call,
     with_variables,
 )
+from .leaves import joined
 
 # %% ../../nbs/internals/core/8_precision.ipynb #f76dba10
 def is_narrow(x: Any) -> bool:
@@ -103,12 +104,12 @@ def _with_wide_sums(jaxpr: Jaxpr, owner: Any = None, taken: Sequence[int] = (), 
     outvars = [twins.read(owner, atom) if i in returned else atom for i, atom in enumerate(jaxpr.outvars)]
     return jaxpr.replace(invars=[twins.get(var, var) for var in jaxpr.invars], outvars=outvars, eqns=twins.eqns)
 
-# %% ../../nbs/internals/core/8_precision.ipynb #b919f3b2
+# %% ../../nbs/internals/core/8_precision.ipynb #97d34fd7
 def _search(backward: Callable[[jax.Array], Any], like: Any) -> tuple[Any, jax.Array]:
     "`backward(scale)` at a scale that suits float16, and that scale. The result has the types of `like`."
 
     def largest(grads: Any) -> jax.Array:
-        return jnp.array([0, *(widen(abs(g)).max(initial=0) for g in jax.tree.leaves(grads))], jnp.float32).max()
+        return jnp.array([0, *(widen(abs(g)).max(initial=0) for g in joined(grads))], jnp.float32).max()
 
     def attempt(carry: tuple[Any, jax.Array, jax.Array]) -> tuple[Any, jax.Array, jax.Array]:
         _, scale, change = carry
