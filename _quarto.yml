@@ -42,6 +42,7 @@ website:
         contents:
           - benchmarks/index.ipynb
           - benchmarks/fit.ipynb
+          - benchmarks/many_leaves.ipynb
           - benchmarks/model_average.ipynb
           - benchmarks/losses.ipynb
           - benchmarks/checkpoints.ipynb

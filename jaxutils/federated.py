@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['dirichlet_partition', 'federated_grad', 'Client', 'federated_round']
 
-# %% ../nbs/04a_federated.ipynb #1ae62bd0
+# %% ../nbs/04a_federated.ipynb #ba191219
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -31,6 +31,7 @@ from jaxutils._core.checks import (
 from ._core.guards import WrapCheck
 from ._core.leaves import scale_to_norm
 from ._core.meshes import on_auto_axes
+from ._core.precision import unrounded
 from jaxutils._core.rows import (
     Gradient,
     Grouped,
@@ -220,7 +221,7 @@ def _without_new_state(loss_fn: Callable[..., Any]) -> Callable[..., Any]:
         "bias its statistics. Use group or layer normalisation, or federated_round, which averages the state",
     )
 
-# %% ../nbs/04a_federated.ipynb #952eef46
+# %% ../nbs/04a_federated.ipynb #6e36fb02
 def federated_grad(
     loss_fn: Callable[..., Any],  # As for `mean_grad`; it may read a `model_state` but not return one
     optimizer: optax.GradientTransformation,  # The clients' optimiser, which each starts afresh in every round
@@ -251,9 +252,9 @@ def federated_grad(
         raise ValueError("plan and clip go together: the plan's noise hides a client only if its update is bounded")
     size = None if local_batch_size is None else check_int("local_batch_size", local_batch_size)
     loss_fn = _without_new_state(loss_fn) if plan is None else stateless(loss_fn)
-    local_grad: Any = mean_grad(functools.partial(checked_loss, loss_fn))  # which gives a scalar metric to each row
+    local_grad = mean_grad(functools.partial(checked_loss, loss_fn))  # which gives a scalar metric to each row
     training = _LocalTraining(
-        local_grad.full_range, optax.with_extra_args_support(optimizer), check_int("local_steps", local_steps), size
+        unrounded(local_grad), optax.with_extra_args_support(optimizer), check_int("local_steps", local_steps), size
     )
     run = functools.partial(_sum_over_clients, training, check_int("microbatches", microbatches))
     if plan is not None:

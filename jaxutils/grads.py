@@ -6,7 +6,7 @@
 __all__ = ['mean_grad', 'accumulate_gradient', 'clip_grads', 'clip_grads_by_norm', 'global_l2_clip', 'grad_update', 'Loss',
            'Gradient']
 
-# %% ../nbs/02_grads.ipynb #3f579daa
+# %% ../nbs/02_grads.ipynb #b270eb26
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -21,7 +21,7 @@ from ._core.checks import cast_like, check_function, check_int, check_number, wi
 from ._core.guards import WrapCheck, refusing_filler, refusing_frozen_keys
 from ._core.leaves import check_like, label_at, leafwise, numeric_leaves, scale_to_norm
 from ._core.meshes import on_auto_axes, unsharded
-from ._core.precision import Narrowed, cast_loss, is_narrow, spacing_at, wide_grad, with_full_range
+from ._core.precision import UNROUNDED, cast_loss, is_narrow, spacing_at, wide_grad, with_full_range
 from jaxutils._core.rows import (
     Gradient,
     Grouped,
@@ -61,7 +61,7 @@ def _whole_batch_grad(
         grads = jax.tree.map(lambda g: jnp.where(metrics["weight"] == 0, jnp.zeros_like(g), g), grads)
     return Gradient(grads, metrics, state if new_state is None else _next_state(state, new_state, mask))
 
-# %% ../nbs/02_grads.ipynb #0129c2df
+# %% ../nbs/02_grads.ipynb #82bec3c4
 def mean_grad(
     loss_fn: Callable[..., Any],  # `loss_fn(params, batch, key)`, with `model_state` fourth if there is one
     *,
@@ -95,9 +95,11 @@ def mean_grad(
     def grad_fn(params: Any, batch: Any, key: Any, model_state: Any = None) -> Gradient:
         check_params(params)
         check_wrapping(params, batch=batch, key=key, model_state=model_state)
-        return all_passes(params, batch, key, model_state)
+        with UNROUNDED(False):  # for a gradient that the loss itself takes
+            found = all_passes(params, batch, key, model_state)
+        return found if UNROUNDED.value else found._replace(grads=jax.tree.map(cast_like, found.grads, params))
 
-    return Narrowed(grad_fn)
+    return grad_fn
 
 # %% ../nbs/02_grads.ipynb #a3eb6302
 _all_ = ["Loss", "Gradient"]

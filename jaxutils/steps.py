@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TrainState', 'init_state', 'make_step']
 
-# %% ../nbs/03c_steps.ipynb #1e728de2
+# %% ../nbs/03c_steps.ipynb #cee68278
 import functools
 import itertools
 from collections import Counter
@@ -21,7 +21,7 @@ from ._core.checks import cast_like, check_function, is_float, is_key, named_lea
 from ._core.guards import WrapCheck, refusing_frozen_keys
 from ._core.leaves import check_like
 from ._core.meshes import on_auto_axes
-from ._core.precision import Narrowed, is_narrow, spacing_at, with_full_range
+from ._core.precision import is_narrow, spacing_at, unrounded, with_full_range
 from ._core.rows import Gradient, check_optimizer, check_params
 from ._privacy.check import private_gradients
 from ._run.placement import Step, strongly_typed
@@ -189,7 +189,7 @@ def _wide_opt_state(optimizer: Any, state: TrainState) -> tuple[Any, Any]:
     wide = _leafwise(cast_like, state.opt_state, jax.eval_shape(optimizer.init, _widened(state.params)))
     return wide, jax.tree.map(lambda x, w: w if jnp.result_type(x) == jnp.float16 else x, state.opt_state, wide)
 
-# %% ../nbs/03c_steps.ipynb #a258bd76
+# %% ../nbs/03c_steps.ipynb #7a06d897
 def make_step(
     grad_fn: Callable[..., Any],  # From `mean_grad` or `private_grad`, or your own with the same signature
     optimizer: optax.GradientTransformation,  # The one that `init_state` was given
@@ -213,7 +213,7 @@ def make_step(
     if conjugate not in (None, True, False):
         raise TypeError(f"conjugate must be True, False or None, got {conjugate!r}")
     flips = conjugate is None or conjugate
-    grad_fn = grad_fn.full_range if isinstance(grad_fn, Narrowed) else grad_fn
+    grad_fn = unrounded(grad_fn)
 
     def step(state: TrainState, batch: Any) -> tuple[TrainState, dict[str, jax.Array]]:
         key = jax.random.fold_in(state.key, state.step)

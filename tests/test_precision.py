@@ -6,6 +6,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import lax
 
@@ -154,6 +155,14 @@ def test_float16_scaling_composes_with_grad_vmap_and_meshes():
     assert grad_fn(2.0, split, KEY).grads == 12
     each = jax.shard_map(lambda x: grad_fn(x[0], x, KEY).grads[None], mesh=mesh, out_specs=jax.P("data"))
     assert jax.jit(each)(split).tolist() == [3] * 4
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, lambda fn: lambda *args: fn(*args), jax.jit])
+def test_a_step_gets_the_float32_gradient_of_float16_parameters_through_any_wrapper(wrap):
+    grad_fn, w, x = wrap(ju.mean_grad(lambda w, x, key: w * x)), jnp.float16(0), np.full(2, 2.0**-30, np.float32)
+    assert grad_fn(w, x, KEY).grads.dtype == jnp.float16
+    optimizer = optax.sgd(2.0**30)
+    assert ju.make_step(grad_fn, optimizer)(ju.init_state(w, optimizer), x)[0].params == -1
 
 
 def decoder_loss(params, text, key):
