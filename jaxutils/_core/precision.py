@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['UNROUNDED', 'is_narrow', 'wide_grad', 'cast_loss', 'with_full_range', 'unrounded', 'spacing_at']
 
-# %% ../../nbs/internals/core/8_precision.ipynb #7af8e234
+# %% ../../nbs/internals/core/8_precision.ipynb #e514bf97
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from .checks import cast_like, is_float, widen
+from .checks import is_float, widen
 from .guards import ONLY_EAGER
 from jaxutils._core.jaxprs import (
     CALL_PRIMITIVES,
