@@ -1734,7 +1734,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                  'jaxutils.config.Config': ('config.html#config', 'jaxutils/config.py'),
                                  'jaxutils.config.Config.default': ('config.html#config.default', 'jaxutils/config.py'),
                                  'jaxutils.config.__getattr__': ('config.html#__getattr__', 'jaxutils/config.py'),
-                                 'jaxutils.config._base_parser': ('config.html#_base_parser', 'jaxutils/config.py'),
                                  'jaxutils.config._by_pydantic_1': ('config.html#_by_pydantic_1', 'jaxutils/config.py'),
                                  'jaxutils.config._dataclass_from': ('config.html#_dataclass_from', 'jaxutils/config.py'),
                                  'jaxutils.config._flatten_aliases': ('config.html#_flatten_aliases', 'jaxutils/config.py'),

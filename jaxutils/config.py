@@ -45,7 +45,7 @@ def load_json(
             raise json.JSONDecodeError(f"{printable(f_name)}: {error.msg}", error.doc, error.pos) from None
         raise ValueError(f"{printable(f_name)}: {error}") from None  # an integer of more digits than Python converts
 
-# %% ../nbs/00_config.ipynb #13020337
+# %% ../nbs/00_config.ipynb #94473e21
 if typing.TYPE_CHECKING:
     import pydantic
 
@@ -53,8 +53,10 @@ if typing.TYPE_CHECKING:
 
 
 @functools.cache
-def _base_parser() -> type:
-    "`BaseParser`, made at its first use: pydantic takes longer to import than all of this package."
+def __getattr__(name: str) -> type:
+    "`BaseParser` is made at its first use: pydantic takes longer to import than all of this package."
+    if name != "BaseParser":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     import pydantic
 
     class BaseParser(pydantic.BaseModel, extra="forbid"):
@@ -63,12 +65,6 @@ def _base_parser() -> type:
         __qualname__ = "BaseParser"
 
     return BaseParser
-
-
-def __getattr__(name: str) -> type:
-    if name == "BaseParser":
-        return _base_parser()
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 # %% ../nbs/00_config.ipynb #dbd79788
 _all_ = ["BaseParser"]
