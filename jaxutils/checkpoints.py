@@ -60,7 +60,7 @@ def _load_step(folder: Location, like: Any) -> Any:
     with ExitStack() as downloads:
         return together(read)()
 
-# %% ../nbs/01b_checkpoints.ipynb #7babce34
+# %% ../nbs/01b_checkpoints.ipynb #5769b644
 def _restore_newest(store: "Checkpoints", like: Any) -> tuple[int, Any]:
     "The newest step that is sound. Process 0 chooses, and damage that any process finds counts for all."
     damaged: list[int] = []
@@ -84,7 +84,8 @@ def _restore_newest(store: "Checkpoints", like: Any) -> tuple[int, Any]:
             warn(f"{error}. Setting step {step} aside, and trying the one before.")
             on_first(partial(set_step_aside, folder))
             damaged.append(step)
-    raise FileNotFoundError(printable(f"No checkpoint in {directory}" + f" but the damaged {damaged}" * bool(damaged)))
+    but = f" but the damaged steps {damaged}" if damaged else ""
+    raise FileNotFoundError(f"No checkpoint in {printable(directory)}{but}")
 
 # %% ../nbs/01b_checkpoints.ipynb #7fa24d61
 class Checkpoints:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../nbs/06_cli.ipynb #f3ee2ff3
+# %% ../nbs/06_cli.ipynb #391db107
 import argparse
 import io
 import os
@@ -15,7 +15,7 @@ from typing import Annotated, NoReturn
 
 from ._core.checks import printable
 from ._files.atomic import write_atomically
-from ._files.paths import Location, as_location
+from ._files.paths import Location, as_location, without_secrets
 from ._readers.opening import open_weights
 from ._storage.steps import find_steps, step_folder
 from ._storage.tree_file import TREE_FILE
@@ -51,7 +51,7 @@ def _inspect(
         print(f"Step {steps[-1]} (saved steps: {', '.join(map(str, steps))})")
     print(table)
 
-# %% ../nbs/06_cli.ipynb #9a5f51c6
+# %% ../nbs/06_cli.ipynb #5f66594a
 def _convert(
     source: str,  # A weights file, a saved tree or a run folder
     dir: str,  # The folder to write tree.safetensors in; a tree that is there is replaced
@@ -68,9 +68,7 @@ def _plot(
 ) -> None:
     "Plot the histories of runs in one figure."
     target = as_location("--out", out)
-    histories = {
-        str(as_location("run", run)) if "://" in run else run: load_history(run) for run in runs
-    }  # no password
+    histories = {without_secrets(run): load_history(run) for run in runs}
     if empty := [run for run, rows in histories.items() if not rows]:
         raise ValueError(f"The run in {empty[0]} has logged no row yet")
     figure = plot_history(histories if len(histories) > 1 else histories.popitem()[1])
@@ -87,16 +85,7 @@ def _compare(
     "Rank runs by their best rows, with the config values that differ."
     print(compare_runs(runs, by, mode or None))
 
-
-_COMMANDS: dict[str, Callable[..., None]] = {
-    "demo": _demo,
-    "inspect": _inspect,
-    "convert": _convert,
-    "plot": _plot,
-    "compare": _compare,
-}
-
-# %% ../nbs/06_cli.ipynb #dc4d9ea8
+# %% ../nbs/06_cli.ipynb #98eb95fd
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"jaxutils: {printable(message)}. See {self.prog} --help\n")
@@ -111,10 +100,11 @@ def _dispatch(argv: Sequence[str] | None) -> None:
     parser = _Parser(prog="jaxutils")
     parser.add_argument("--version", action="version", version=f"jaxutils {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, run in _COMMANDS.items():
+    functions: list[Callable[..., None]] = [_demo, _inspect, _convert, _plot, _compare]
+    for name, run in (named := {run.__name__[1:]: run for run in functions}).items():
         commands.add_parser(name, parents=[anno_parser(run)], add_help=False, help=run.__doc__, description=run.__doc__)
     given = {name: value for name, value in vars(parser.parse_args(argv)).items() if name not in ("pdb", "xtra")}
-    _COMMANDS[given.pop("command")](**given)  # those two are fastcore's own
+    named[given.pop("command")](**given)  # those two are fastcore's own
 
 # %% ../nbs/06_cli.ipynb #2c7e6430
 def main(

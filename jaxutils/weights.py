@@ -99,7 +99,7 @@ def _misfit(leaf: Any, value: Any) -> str | None:
         return f"has shape {getattr(got, 'shape', ())}, where like has {getattr(wanted, 'shape', ())}"
     return "is complex, where like is real" if np.iscomplexobj(got) and not np.iscomplexobj(wanted) else None
 
-# %% ../nbs/01a_weights.ipynb #d40db1bf
+# %% ../nbs/01a_weights.ipynb #ce744efc
 def _final_dtype(leaf: Any) -> np.dtype:
     if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):  # without `jax_enable_x64`, 64 bits are really 32
         return np.dtype(np.uint32) if is_key(leaf) else jax.dtypes.canonicalize_dtype(leaf.dtype)
@@ -109,7 +109,7 @@ def _final_dtype(leaf: Any) -> np.dtype:
 def _lost_in_cast(leaf: Any, value: Any) -> str | None:
     "What a cast of `value` to `leaf`'s dtype would wrap, overflow or truncate, if anything."
     dtype, given = _final_dtype(leaf), getattr(value, "dtype", np.dtype(object))
-    if is_key(value) or given == dtype or type(leaf) is type(value) is int:
+    if is_key(value) or given == dtype or (type(leaf) is int and (type(value) is int or given.kind == "u")):
         return None
     timed = dtype.kind in "Mm" or given.kind in "Mm"  # NumPy calls a finer unit safe, though it can wrap
     standard = dtype.isbuiltin == 1 and (given.isbuiltin == 1 or given == jnp.bfloat16)
@@ -125,7 +125,8 @@ def _lost_in_cast(leaf: Any, value: Any) -> str | None:
         if jnp.issubdtype(dtype, jnp.inexact) and not timed:  # the smallest floats have no infinity, and saturate
             if values.size and np.isrealobj(values) and np.isfinite(ends := [values.min(), values.max()]).all():
                 values = np.array(ends)  # casts keep order
-            values = values[~(np.isfinite(values.astype(dtype)) & (abs(values) <= 1.25 * float(jnp.finfo(dtype).max)))]
+            near = abs(values * 1.0) <= 1.25 * float(jnp.finfo(dtype).max)
+            values = values[~(near & np.isfinite(values.astype(dtype)))]
         back = values.astype(dtype).astype(values.dtype if timed else np.float32 if dtype.kind == "V" else dtype)
         lost = values[(back != values) & ((back == back) | (values == values))]
     return f"has the value {lost[0]!s:.40}, which {dtype} cannot hold" if len(lost) else None

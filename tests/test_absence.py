@@ -62,6 +62,12 @@ def test_only_not_found_is_absent(web, status):
             assert isinstance(caught.value, FileNotFoundError) == (status == 404) and "made" not in shown(caught)
 
 
+def test_a_server_s_failure_is_not_damage(web):
+    web.status = 503
+    with pytest.raises(OSError, match="503"):
+        ju.Checkpoints(f"{web.url}/run").extra(1)
+
+
 def test_a_connection_that_fails_is_not_absence(web):
     web.RequestHandlerClass.do_GET = web.RequestHandlerClass.do_HEAD = lambda handler: None
     with pytest.raises(OSError, match="Cannot use") as caught:

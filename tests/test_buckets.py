@@ -241,6 +241,7 @@ def test_an_upload_is_part_of_a_background_save(server, s3):
     assert checkpoints.restore() == (1, "one")
 
 
+@pytest.mark.slow
 def test_an_upload_outlasts_the_program(server, s3):
     server.before = lambda method: threading.Event().wait(0.2)
     child = python("import sys, jaxutils as ju; ju.Checkpoints(sys.argv[1]).save(1, 'one', wait=False)", s3)

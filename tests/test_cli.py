@@ -2,7 +2,7 @@
 
 import importlib
 import pickle
-import subprocess
+import runpy
 import sys
 import tracemalloc
 from pathlib import Path
@@ -81,9 +81,11 @@ def test_demo_gets_its_folder(monkeypatch):
     assert folders == ["runs/demo", "mine"]
 
 
-def test_python_m_gives_the_status():
-    done = subprocess.run([sys.executable, "-m", "jaxutils", "inspect", "absent"], capture_output=True, timeout=600)
-    assert (done.returncode, done.stderr.count(b"\n")) == (1, 1)
+def test_python_m_gives_the_status(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["jaxutils", "inspect", "absent"])
+    with pytest.raises(SystemExit) as stop:
+        runpy.run_module("jaxutils", run_name="__main__")
+    assert (stop.value.code, capsys.readouterr().err.count("\n")) == (1, 1)
 
 
 @pytest.mark.parametrize("command", [["--help"], ["--version"], ["plot", "--help"]])

@@ -84,7 +84,7 @@ def nested(depth, wrap=lambda tree: {"a": tree}):
     return tree
 
 
-@pytest.mark.parametrize("depth", [101, 400, 2000, 200_000])
+@pytest.mark.parametrize("depth", [101, 400, 2000, pytest.param(200_000, marks=pytest.mark.slow)])
 def test_a_file_past_the_limit_of_nesting(load, depth):
     deep = b"[" * depth + b"]" * depth
     for data in (

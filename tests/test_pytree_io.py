@@ -110,6 +110,7 @@ trees = st.recursive(
         | st.dictionaries(keys, inner)
         | st.dictionaries(keys, inner).map(collections.OrderedDict)
     ),
+    max_leaves=20,
 )
 
 
@@ -180,6 +181,13 @@ def test_unusual_arrays_and_names(tmp_path):
 def test_strided_arrays_larger_than_a_batch(tmp_path, shape):
     x = np.arange(np.prod(shape), dtype=np.int32).reshape(shape).T
     assert_array_equal(again(x, tmp_path), x)
+
+
+@pytest.mark.parametrize("spec", [("x",), (None, "y"), ("y", "x")])
+def test_shards_that_end_inside_a_piece(tmp_path, monkeypatch, spec):
+    monkeypatch.setattr("jaxutils._storage.arrays.PIECE_BYTES", 3 * 4 * 4)  # three rows
+    x = np.arange(40, dtype=np.float32).reshape(10, 4)
+    assert_array_equal(again(jax.device_put(x, on_mesh((2, 2), *spec)), tmp_path), x)
 
 
 @pytest.mark.parametrize("impl", ["threefry2x32", "rbg", "unsafe_rbg"])
@@ -364,7 +372,7 @@ def peak_of(call):
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("kind", ["plain", "transposed", "jax", "sharded"])
+@pytest.mark.parametrize("kind", [pytest.param("plain", marks=pytest.mark.slow), "transposed", "jax", "sharded"])
 def test_no_second_copy(tmp_path, kind):
     x = np.ones((2**12, 2**12), np.float32)
     x = {"plain": x, "transposed": x.T}.get(kind, x)

@@ -57,9 +57,11 @@ def with_header(content, change):
     return len(header).to_bytes(8, "little") + header + content[end:]
 
 
-def kills(folder):
+def kills(folder, size):
     rng, checkpoints, confirmed, leftovers = random.Random(0), ju.Checkpoints(folder / "run", keep=1), 0, 0
-    for _ in range(120):
+    for turn in range(120):
+        if turn >= 8 * size and leftovers:
+            break
         reader, writer = os.pipe()
         if (child := os.fork()) == 0:
             try:
@@ -113,7 +115,7 @@ def mutate(rng, content):
     return content
 
 
-def fuzz(folder):
+def fuzz(folder, size):
     arrays = {"a": np.arange(6.0).reshape(2, 3), "b": np.ones(0, np.int8), "c": np.array(True)}
     extras = {"z": np.array([1j]), 3: (1, 0.5, 2j, b"x", None, np.float32(1)), ("k", 1): ["text"]}
     extras["column"] = np.array([["a", None], [np.float32(1), 2]], object)
@@ -136,7 +138,7 @@ def fuzz(folder):
     ]:
         good, refused = path.read_bytes(), 0
         with open(path, "r+b", buffering=0) as file:
-            for i in range(1500):
+            for i in range(100 * size):
                 resealed = i % 3 and path.suffix in ("", ".safetensors")
                 file.seek(0)
                 file.truncate(
@@ -148,14 +150,14 @@ def fuzz(folder):
                 except ValueError as error:
                     assert str(folder) in str(error), error
                     refused += 1
-        assert 0 < refused < 1500
+        assert 0 < refused < 100 * size
         path.write_bytes(good)
     signal.setitimer(signal.ITIMER_PROF, 0)
 
 
-@pytest.mark.parametrize("job", ["kills", "full_disk", "fuzz"])
-def test_in_a_process_of_its_own(tmp_path, job):
-    done = subprocess.run([sys.executable, __file__, job, tmp_path], capture_output=True, text=True, timeout=600)
+@pytest.mark.parametrize("size", ["2", pytest.param("15", marks=pytest.mark.slow)])
+def test_kills_a_full_disk_and_mutations(tmp_path, size):
+    done = subprocess.run([sys.executable, __file__, tmp_path, size], capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
 
 
@@ -425,4 +427,6 @@ def test_names_stay_text_in_errors(tmp_path):
 
 if __name__ == "__main__":
     warnings.simplefilter("error", UserWarning)
-    globals()[sys.argv[1]](Path(sys.argv[2]))
+    kills(Path(sys.argv[1], "kills"), int(sys.argv[2]))
+    full_disk(Path(sys.argv[1], "full"))
+    fuzz(Path(sys.argv[1], "fuzz"), int(sys.argv[2]))

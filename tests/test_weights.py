@@ -194,23 +194,19 @@ tree = [state, Pair(1, 2), Typed(3), Plain(4), Struct(5), Mode.TRAIN, jax.jit(la
 for name, dumps in {"dill": dill.dumps, "dill5": lambda x: dill.dumps(x, 5), "cloud": cloudpickle.dumps}.items():
     open(f"{sys.argv[1]}/{name}.pkl", "wb").write(dumps(tree[:7] if name == "cloud" else tree[:6] + tree[7:]))
 """
-OPEN_ALONE = """
-import sys
-sys.modules.update(dict.fromkeys(["flax", "haiku", "dill", "cloudpickle"]))
-import jaxutils as ju
-assert [ju.load_weights(path)[0]["step"] for path in sys.argv[1:]] == [0, 0, 0]
-"""
 
 
-def test_whole_training_states_of_a_script(tmp_path):
+def test_whole_training_states_of_a_script(tmp_path, monkeypatch):
     subprocess.run([sys.executable, "-c", WRITE_STATES, tmp_path], check=True, timeout=600)
-    for path in (paths := list(tmp_path.glob("*.pkl"))):
+    for name in [name for name in sys.modules if name.partition(".")[0] in ("flax", "haiku", "dill", "cloudpickle")]:
+        monkeypatch.setitem(sys.modules, name, None)  # none of them is needed
+    assert len(paths := list(tmp_path.glob("*.pkl"))) == 3
+    for path in paths:
         state, *others = tree = ju.load_haiku_file(path)
         assert others == [(1, 2), (3,), {"a": 4, "b": []}, {"a": 5}, (1,), None]
         assert (state["apply_fn"], state["tx"], state["key"].tolist()) == (None, (None, None), [0, 7])
         assert_same([state["params"], state["opt_state"][1][0][1]], [{"w": jnp.arange(3.0)}, {"w": jnp.zeros(3)}])
         ju.save_pytree(tree, tmp_path / "converted")
-    subprocess.run([sys.executable, "-c", OPEN_ALONE, *paths], check=True, timeout=600)
 
 
 @pytest.mark.parametrize("dumps", [pickle.dumps, dill.dumps, cloudpickle.dumps])

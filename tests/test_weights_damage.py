@@ -1,21 +1,17 @@
-"""Damaged and oversized files: only `ValueError` comes out, quickly and in little memory.
-
-The checks run in a child process (this file, as a script), whose memory and CPU time are capped.
-"""
+"""Damaged and oversized files: only `ValueError` comes out, quickly and in little memory."""
 
 import collections
+import contextlib
 import functools
 import gzip
 import io
 import json
 import pickle
 import random
-import subprocess
 import sys
 import tarfile
 import time
 import tracemalloc
-import warnings
 import zipfile
 from pathlib import Path
 
@@ -100,6 +96,7 @@ def oversized():
         ("too much", torch_zip(tensor(0, 2**40, 0) + b".")),
         ("too much", torch_zip(b"(" + tensor(0, 2**24, 0) * 5 + b"l.")),
         ("claims", torch_zip(tensor(0, 1, 1, count=2**40) + b".")),
+        ("too much", torch_zip(b"(" + tensor(0, 2**24, 0) + b"2" * 4 + b"l.")),
         ("nested", torch_zip(b"\x80\x02)" + b"\x85" * 20_000 + b".")),
         ("claims", legacy + tensor(0, 1, 1, count=2**40) + b".(V0\nl." + terabyte),
         ("cut short", torch_zip(b"}.")[:-30]),
@@ -130,7 +127,6 @@ def sound_files(folder):
     for write in (np.savez, np.savez_compressed):
         write(file := io.BytesIO(), **flat)
         files.append(file.getvalue())
-    serialization.MAX_CHUNK_SIZE = 16
     files.append(serialization.to_bytes({"params": flat, "z": 1j, "step": np.int32(1)}))
     files += [(DATA / "pytorch" / name).read_bytes() for name in ("views.legacy.pt", "linear.zip.pt", "linear.pkl")]
     files.append((DATA / "pytorch/linear.tar.pt").read_bytes().rstrip(b"\0").ljust(4608, b"\0"))
@@ -175,9 +171,9 @@ def outcome(path, save):
     return "refused" if isinstance(tree, ValueError) else "opened"
 
 
-def check_mutations(path, rounds):
+def check_mutations(path, files, rounds):
     rng, outcomes = random.Random(0), collections.Counter()
-    for sound in sound_files(path.parent):
+    for sound in files:
         for i in range(rounds):
             path.write_bytes(mutate(sound, rng))
             outcomes[outcome(path, save=i % 10 == 0)] += 1
@@ -212,19 +208,32 @@ def check_orbax(folder, rounds):
     assert len(outcomes) == 2, outcomes
 
 
+@contextlib.contextmanager
+def capped():
+    "One more GiB of memory, and 900 more seconds of the processor."
+    memory = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + 2**30
+    with contextlib.ExitStack() as restore:
+        for limit, cap in ((resource.RLIMIT_AS, memory), (resource.RLIMIT_CPU, int(time.process_time()) + 900)):
+            restore.callback(resource.setrlimit, limit, before := resource.getrlimit(limit))
+            resource.setrlimit(limit, (cap, before[1]))
+        yield
+
+
+ROUNDS = pytest.mark.parametrize("rounds", [100, pytest.param(20_000, marks=pytest.mark.slow)])
+
+
+@ROUNDS
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the size of the process from /proc")
-@pytest.mark.parametrize("rounds", [300, pytest.param(20_000, marks=pytest.mark.slow)])
-def test_only_value_errors_come_out(tmp_path, rounds):
-    subprocess.run([sys.executable, __file__, tmp_path / "mutant.bin", str(rounds)], check=True, timeout=3000)
+@pytest.mark.filterwarnings("error")
+def test_only_value_errors_come_out(tmp_path, monkeypatch, rounds):
+    monkeypatch.setattr(serialization, "MAX_CHUNK_SIZE", 16)
+    files, path = sound_files(tmp_path), tmp_path / "mutant.bin"  # this starts JAX's threads, which reserve much
+    with capped():
+        check_refusals(path)
+        check_mutations(path, files, rounds)
+        check_pickles_inside_zips(path, rounds // 3)
 
 
-if __name__ == "__main__":
-    jax.random.key_data(jax.random.key(0)) + jnp.ones(1)  # start JAX's threads, which reserve much address space
-    check_orbax(Path(sys.argv[1]).parent, int(sys.argv[2]) // 25)  # TensorStore's threads would fill the cap
-    cap = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize() + 2**30
-    resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
-    resource.setrlimit(resource.RLIMIT_CPU, (900, 900))
-    warnings.simplefilter("error")
-    check_refusals(Path(sys.argv[1]))
-    check_mutations(Path(sys.argv[1]), int(sys.argv[2]))
-    check_pickles_inside_zips(Path(sys.argv[1]), int(sys.argv[2]) // 3)
+@ROUNDS
+def test_mutations_of_orbax_folders(tmp_path, rounds):
+    check_orbax(tmp_path, rounds // 20)  # with no cap, which TensorStore's threads would fill

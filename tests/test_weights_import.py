@@ -61,6 +61,7 @@ def test_import_reports_everything():
         (jnp.zeros(1, jnp.float8_e4m3fn), np.float32([500])),
         (jnp.zeros(1, jnp.float8_e4m3fn), np.float32([np.inf])),
         (np.zeros(1, jnp.float4_e2m1fn), np.float32([100])),
+        (np.zeros(1, jnp.float4_e2m1fn), np.int8([-128])),
         (np.zeros(1, jnp.int4), np.int8([8])),
         (jnp.zeros(1, int), np.int64([2**31])),
         (jnp.zeros(1, int), np.uint32([2**31])),
@@ -92,6 +93,7 @@ def test_casts_that_fit_are_silent():
         (np.zeros(2, jnp.bfloat16), np.array([True, False])),
         (np.zeros(0, np.int8), np.zeros(0)),
         (0, 2**70),
+        (0, np.uint64(2**63)),
     ]
     likes, values = map(list, zip(*pairs, strict=True))
     for found, value in zip(ju.import_weights(likes, values), values, strict=True):

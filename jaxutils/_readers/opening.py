@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['leaves_as_given', 'open_saved', 'open_weights']
 
-# %% ../../nbs/internals/readers/7_opening.ipynb #aa06d290
+# %% ../../nbs/internals/readers/7_opening.ipynb #c12b5da4
 import json
 import re
 from collections import defaultdict
@@ -15,29 +15,14 @@ from typing import Any, BinaryIO
 
 from .._core.checks import named_leaves, printable
 from .._core.leaves import in_given_order
-from .._files.paths import Location, blaming, is_dir, is_file, leads_out, local_copy, read_start
+from .._files.paths import Location, blaming, is_dir, is_file, leads_out, local_copy
 from .flax_files import ORBAX_FILES, has_placeholders, orbax_step, read_msgpack, read_orbax
 from .numpy_files import load_classic, read_leaves, read_npz
 from .pytorch import read_pickles, read_torch_legacy, read_torch_tar, read_torch_zip
-from jaxutils._readers.screening import (
-    MAX_PREAMBLE,
-    Budget,
-    Kind,
-    check_depth,
-    looks_like_weights,
-    screened,
-    some_names,
-)
+from .screening import Budget, Kind, check_depth, looks_like_weights, screened, some_names
+from .._storage import tree_file
 from .._storage.steps import find_steps
-from jaxutils._storage.tree_file import (
-    CLASSIC_FILES,
-    TREE_FILE,
-    find_tree,
-    local_tree,
-    read_safetensors,
-    read_tree_file,
-    with_tied_names,
-)
+from .._storage.tree_file import CLASSIC_FILES, TREE_FILE, read_safetensors, with_tied_names
 
 # %% ../../nbs/internals/readers/7_opening.ipynb #3877729d
 _MAX_INDEX_BYTES = 64 * 2**20
@@ -172,13 +157,13 @@ def _read_sharded(source: Location, folder: Location, shards: Mapping[str, list[
     with blaming(culprit):
         return _nested(weights) if kind is Kind.MSGPACK else weights | tied | weights
 
-# %% ../../nbs/internals/readers/7_opening.ipynb #27e948fd
+# %% ../../nbs/internals/readers/7_opening.ipynb #a3138d52
 def open_saved(location: Location, like: Any = None, shapes_only: bool = False) -> Any:
     "A folder of `save_pytree`, in either layout."
-    with local_tree(location) as folder:
-        if is_dir(path := find_tree(folder)):
+    with tree_file.local_tree(location) as folder:
+        if is_dir(path := tree_file.find_tree(folder)):
             return load_classic(path, like)
-        return read_safetensors(path, True, ours=True) if shapes_only else read_tree_file(path, like)()
+        return read_safetensors(path, True, ours=True) if shapes_only else tree_file.read_tree_file(path, like)()
 
 
 def _open_file(file: Location, shapes_only: bool) -> Any:
@@ -198,7 +183,7 @@ def _open_file(file: Location, shapes_only: bool) -> Any:
         raise ValueError(printable(f"{file} has placeholders for arrays that Orbax kept beside it. Open its folder"))
     return found[0] if kind is Kind.NPY and len(found) == 1 and ".eqx" not in file.name else found
 
-# %% ../../nbs/internals/readers/7_opening.ipynb #ab9e35e9
+# %% ../../nbs/internals/readers/7_opening.ipynb #0c8d880e
 def open_weights(location: Location, shapes_only: bool = False) -> Any:
     "`load_weights`. With `shapes_only`, the arrays of safetensors files are left unread."
     if not is_dir(location):
@@ -219,12 +204,10 @@ def open_weights(location: Location, shapes_only: bool = False) -> Any:
         files = [name for name in names if is_file(location / name)]
         if numbered := [name for name in files if re.fullmatch(r"checkpoint_[0-9]+", name)]:
             return _open_file(location / max(numbered, key=lambda name: int(name[11:])), shapes_only)
-        files = [name for name in files if looks_like_weights(read_start(location / name, MAX_PREAMBLE))]
+        files = [name for name in files if looks_like_weights(location / name)]
         chosen = _only_choice(location, _whole_models(location, files))
-        if not chosen and run:
-            raise FileNotFoundError(printable(f"The run in {location} has no checkpoint yet"))
     if not chosen:
-        has = some_names(everything) or "nothing"
+        has = "no checkpoint yet" if run else some_names(everything) or "nothing"
         raise FileNotFoundError(printable(f"No weights in the folder {location}, which has {has}"))
     if len(chosen) > 1:
         return _read_sharded(location, location, dict.fromkeys(chosen), shapes_only)

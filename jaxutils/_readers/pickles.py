@@ -15,38 +15,25 @@ from typing import Any, BinaryIO
 
 from .screening import MAX_CONTAINERS, MAX_ITEMS, MAX_NESTING
 
-# %% ../../nbs/internals/readers/2_pickles.ipynb #d5b209c8
+# %% ../../nbs/internals/readers/2_pickles.ipynb #8927415c
 @dataclass(eq=False, slots=True)
 class Name:
-    """A function, class or module that the file names or defines.
+    "A function, class or module that the file names or defines."
 
-    Attributes:
-        name: dotted: numpy.dtype
-        defined: a class whose definition is in the file
-    """
-
-    name: str  # dotted: numpy.dtype
-    defined: bool = False  # a class whose definition is in the file
+    name: str
+    defined: bool = False
 
 
 @dataclass(eq=False, slots=True)
 class Call:
-    """An object that the file would make, and what it would then do to it. A dict is one too, so no key is hashed.
+    "An object that the file would make, and what it would then do to it. A dict is one too, so no key is hashed."
 
-    Attributes:
-        name: what would be called
-        is_class: whether the file shows that `name` is a class
-        state: for __setstate__, or __dict__
-        items: to append
-        pairs: to set: key, value, key, value...
-    """
-
-    name: str  # what would be called
+    name: str
     args: tuple = ()
-    is_class: bool = False  # whether the file shows that `name` is a class
-    state: Any = None  # for __setstate__, or __dict__
-    items: list = field(default_factory=list)  # to append
-    pairs: list = field(default_factory=list)  # to set: key, value, key, value...
+    is_class: bool = False
+    state: Any = None
+    items: list = field(default_factory=list)
+    pairs: list = field(default_factory=list)
 
 
 class OldString(str):

@@ -23,7 +23,7 @@ from .screening import Budget, zip_members
 from .unpickle import Reader, attribute_notes
 from .._storage.arrays import at_end, byte_count, named_dtype, read_bytes, read_spans
 
-# %% ../../nbs/internals/readers/4_pytorch.ipynb #54465b3f
+# %% ../../nbs/internals/readers/4_pytorch.ipynb #7bf46db4
 _STORAGE_DTYPES = {
     **{"Double": "f8", "Float": "f4", "Half": "f2", "BFloat16": "bfloat16"},
     **{"Long": "i8", "Int": "i4", "Short": "i2", "Char": "i1", "Byte": "u1", "Bool": "b1", "Untyped": "u1"},
@@ -43,11 +43,11 @@ def _id_note(classes: dict[str, Any], saved_id: Any) -> Any:
     match saved_id:
         case ("module", cls, *_):  # a legacy file has the source of each module's class here
             return cls
-        case ("storage", cls, str() | int() as key, _, count, *part):
-            classes[str(key)] = cls
-            return Call("a storage", (cls, str(key), count, *part))
+        case ("storage", cls, str() | int() as key, _, count, *_):
+            classes[key := str(key)] = cls
+            return Call("a storage", (cls, key, count, saved_id[5] if len(saved_id) > 5 else None))
 
-# %% ../../nbs/internals/readers/4_pytorch.ipynb #20cb8201
+# %% ../../nbs/internals/readers/4_pytorch.ipynb #df56a265
 def _storage(read: Reader, note: Any, storages: dict[str, np.ndarray]) -> np.ndarray:
     "The flat array that a note stands for, among the bytes of a file's `storages`."
     match note:
@@ -56,26 +56,20 @@ def _storage(read: Reader, note: Any, storages: dict[str, np.ndarray]) -> np.nda
                 (root, _), inner = _legacy_notes(io.BytesIO(read.data(data)))
                 note.state = _storage(read, root, inner)
             return note.state
-        case Call(name="a storage", args=[cls, str(key), count, *part]):
+        case Call(name="a storage", args=[cls, str(key), count, part]):
             if len(storages.get(key, ())) != byte_count([count], dtype := _storage_dtype(cls)):
                 raise ValueError(f"it is damaged: the data {key[:200]!r} is not in it, or not of the size it claims")
-            _, offset, count = part[0] if part and part[0] else (key, 0, count)
+            _, offset, count = part or (key, 0, count)
             return storages[key].view(dtype)[offset : offset + count]
     raise ValueError("it is damaged: a tensor has no storage")
 
-# %% ../../nbs/internals/readers/4_pytorch.ipynb #2ccd0195
+# %% ../../nbs/internals/readers/4_pytorch.ipynb #8427632e
 class _TensorReader(Reader):
     "A reader that also knows PyTorch's tensors and modules. Only a file of `torch.save` has `storages`."
 
     def __init__(self, budget: Budget, storages: dict[str, np.ndarray] | None = None, big_endian: bool = False) -> None:
-        super().__init__(budget)
-        self.storages, self.big_endian = storages, big_endian
-        if storages is not None:
-            self.remedy = "open it with torch.load and save its tensors with safetensors"
-
-    def inside_itself(self, note: Any) -> Any:
-        is_pointer = self.storages is not None and isinstance(note, Call) and note.is_class
-        return None if is_pointer else super().inside_itself(note)
+        super().__init__(budget, in_checkpoint=storages is not None)
+        self.storages, self.big_endian = storages or {}, big_endian
 
     def convert(self, note: Any) -> Any:
         if not isinstance(note, Call):
@@ -92,7 +86,7 @@ class _TensorReader(Reader):
 
     def view(self, note: Any, offset: Any = 0, shape: Any = None, strides: Any = (1,), dtype: Any = None) -> np.ndarray:
         "The array that walks the storage `note`; by default, all of it. `offset` and `strides` count elements."
-        flat = _storage(self, note, self.storages or {})
+        flat = _storage(self, note, self.storages)
         dtype, (offset, shape, strides) = dtype or flat.dtype, self((offset, shape, strides))
         self.budget.spend(nbytes=(size := byte_count(shape := flat.shape if shape is None else shape, dtype)))
         if len(strides) != len(shape) or not all(type(n) is int and n >= 0 for n in (offset, *strides)):
@@ -196,7 +190,7 @@ def read_torch_legacy(file: BinaryIO, budget: Budget) -> Any:
     notes, storages = _legacy_notes(file)
     return _TensorReader(budget, storages).tree(*notes)
 
-# %% ../../nbs/internals/readers/4_pytorch.ipynb #7eafc140
+# %% ../../nbs/internals/readers/4_pytorch.ipynb #e17b0e2f
 def read_torch_tar(file: BinaryIO, budget: Budget) -> Any:
     "The tree in a tar archive of `torch.save`."
     starts, spans, objects = {}, {}, {}
@@ -210,9 +204,9 @@ def read_torch_tar(file: BinaryIO, budget: Budget) -> Any:
     for _ in range(describe_pickle(file)[0]):
         key, _, cls = describe_pickle(file)[0]
         _, size = spans[f"{key:d}"] = _next_span(file, cls)
-        objects[key] = Call("a storage", (cls, str(key), size // _storage_dtype(cls).itemsize))
+        objects[key] = Call("a storage", (cls, str(key), size // _storage_dtype(cls).itemsize, None))
     for key, root, offset, count in describe_pickle(file)[0]:
-        objects[int(key)] = Call("a storage", (*objects[int(root)].args, (key, offset, count)))
+        objects[int(key)] = Call("a storage", (*objects[int(root)].args[:3], (key, offset, count)))
     file.seek(starts["tensors"])
     for _ in range(describe_pickle(file)[0]):
         key, storage, _ = describe_pickle(file)[0]

@@ -6,7 +6,7 @@
 __all__ = ['MAX_NESTING', 'MAX_CONTAINERS', 'MAX_ITEMS', 'MAX_PREAMBLE', 'check_depth', 'Budget', 'zip_members', 'Kind',
            'looks_like_weights', 'some_names', 'screened']
 
-# %% ../../nbs/internals/readers/1_screening.ipynb #0213941c
+# %% ../../nbs/internals/readers/1_screening.ipynb #090e5d06
 import io
 import re
 import zipfile
@@ -18,7 +18,7 @@ from functools import partial
 from typing import BinaryIO
 
 from .._core.checks import printable
-from .._files.paths import Location, blaming, exists, is_dir, is_file, local_copy, scratch_for
+from .._files.paths import Location, blaming, exists, is_dir, is_file, local_copy, read_start, scratch_for
 from .._storage.encoding import check_nesting
 
 # %% ../../nbs/internals/readers/1_screening.ipynb #2c3de81a
@@ -82,7 +82,7 @@ class Kind(StrEnum):
     ZIP = "a zip archive"
     GZIP = "gzip"
 
-# %% ../../nbs/internals/readers/1_screening.ipynb #ac420de2
+# %% ../../nbs/internals/readers/1_screening.ipynb #cdb30c53
 _POINTERS = {  # files that stand for weights
     rb"version https://(git-lfs|hawser)": "a Git LFS pointer, not the weights. Fetch them with `git lfs pull`",
     rb"(\.\./){0,99}(\.git|/?annex)/(annex/)?objects/": "a git-annex pointer. Fetch the weights with `git annex get`",
@@ -122,9 +122,9 @@ def _signed_kind(head: bytes) -> str | None:
     return next((kind for pattern, kind in _SIGNATURES.items() if re.match(pattern, head, re.DOTALL)), None)
 
 
-def looks_like_weights(head: bytes) -> bool:
-    "Whether a file that begins so holds weights, or stands for them."
-    if (kind := _signed_kind(head)) is Kind.GZIP:
+def looks_like_weights(location: Location) -> bool:
+    "Whether a file begins as one that holds weights, or stands for them."
+    if (kind := _signed_kind(head := read_start(location, MAX_PREAMBLE))) is Kind.GZIP:
         with suppress(zlib.error):
             kind = _signed_kind(zlib.decompressobj(31).decompress(head, MAX_PREAMBLE))
     return kind is not Kind.INDEX if isinstance(kind, Kind) else kind in _POINTERS.values()

@@ -22,14 +22,12 @@ from .pickles import Call, Name, OldString
 from .screening import MAX_NESTING, Budget, check_depth
 from .._storage.arrays import array_from, byte_count, named_dtype
 
-# %% ../../nbs/internals/readers/3_unpickle.ipynb #9bd9bb47
+# %% ../../nbs/internals/readers/3_unpickle.ipynb #fb7bb928
 class Reader:
     "Turns notes into plain values. Visits each once, and charges for it each time."
 
-    remedy = "use load_haiku_file(filename, trusted=True)"
-
-    def __init__(self, budget: Budget) -> None:
-        self.budget, self.depth = budget, 0
+    def __init__(self, budget: Budget, in_checkpoint: bool = False) -> None:
+        self.budget, self.in_checkpoint, self.depth = budget, in_checkpoint, 0
         self.done: dict[int, tuple[Any, int, int, Any] | None] = {}  # a note's value and cost; None while it is read
         self.taken: set[int] = set()  # buffers that an array has made its own
 
@@ -49,7 +47,9 @@ class Reader:
             return note
         if id(note) in self.done:
             if (known := self.done[id(note)]) is None:
-                return self.inside_itself(note)
+                if self.in_checkpoint and isinstance(note, Call) and note.is_class:
+                    return None
+                raise ValueError("an object in it contains itself, so it is not a tree")
             budget.spend(*known[1:3])
             return known[0]
         if self.depth > 3 * MAX_NESTING:  # an object, its state and its slots are one level of the tree
@@ -89,12 +89,10 @@ class Reader:
                 return bytes(note) if shared else note
         raise ValueError("it is damaged: something else stands where bytes should be")
 
-    def inside_itself(self, note: Any) -> Any:
-        raise ValueError("an object in it contains itself, so it is not a tree")
-
     def refuse(self, note: Call | Name) -> Any:
-        name = note.name[:300]
-        raise ValueError(f"it calls {name}, which could run any code. If you trust the file's author, {self.remedy}")
+        name, remedy = note.name[:300], "use load_haiku_file(filename, trusted=True)"
+        remedy = "open it with torch.load and save its tensors with safetensors" if self.in_checkpoint else remedy
+        raise ValueError(f"it calls {name}, which could run any code. If you trust the file's author, {remedy}")
 
 # %% ../../nbs/internals/readers/3_unpickle.ipynb #ddc32e89
 def _is_dict_key(key: Any, nested: bool = False) -> bool:
@@ -180,7 +178,7 @@ def _dtype_of(note: Any, objects: bool = False) -> np.dtype:
             return named_dtype(order[:2] + code[:40])
     raise ValueError("it has an array with named fields, or with a damaged dtype")
 
-# %% ../../nbs/internals/readers/3_unpickle.ipynb #48f3f558
+# %% ../../nbs/internals/readers/3_unpickle.ipynb #358b1c4e
 _RECONSTRUCT = "numpy._core.multiarray._reconstruct"
 _ARRAY_WRAPPER = re.compile(r"jax(lib)?\.[\w.]*\b_?reconstruct_(device_)?array|dill\._dill\._create_array")
 
@@ -205,9 +203,9 @@ def _read_numpy(read: Reader, note: Call) -> Any:
             return _read_recipe(read, note.state)
         case name, [make, _, recipe, *_] if _ARRAY_WRAPPER.fullmatch(name):  # which calls whatever it is given
             return _read_recipe(read, recipe) if make.name == _RECONSTRUCT else read.refuse(make)
-        case "numpy._core.numeric._frombuffer", [data, dtype, shape, order, *axes]:  # protocol 5's second way
+        case "numpy._core.numeric._frombuffer", [data, dtype, shape, order, *_]:  # protocol 5's second way
             array = array_from(read.data(data), _dtype_of(dtype), read(shape), order == "F")
-            return array.transpose(read(axes[0])) if axes and axes[0] is not None else array
+            return array.transpose(read(note.args[4])) if order == "K" else array
         case "numpy._core.multiarray.scalar", [dtype, data]:  # text becomes Python's own
             if not (data := read.data(data)):
                 return b"" if dtype.args[0] == "S0" else ""

@@ -73,9 +73,8 @@ def _write_data(file: BinaryIO, arrays: Mapping[str, Any]) -> dict[str, str]:
         batch.clear()
     return {name: state.hexdigest() for name, state in hashes.items()}
 
-# %% ../../nbs/internals/storage/2_container.ipynb #e010d404
+# %% ../../nbs/internals/storage/2_container.ipynb #b9b7ddb7
 MAX_HEADER = 100_000_000  # the safetensors package's own limit
-_VERSIONS = ("1", "2", "3")
 _OPENING = b'{"__metadata__":{"jaxutils.header_hash":"'
 _HASHED_FROM = len(_OPENING) + 16
 
@@ -114,51 +113,42 @@ def write_tensors(file: BinaryIO, arrays: Mapping[str, Any], metadata: Mapping[s
     file.seek(0)
     file.write(size.to_bytes(8, "little") + header(hashes))
 
-# %% ../../nbs/internals/storage/2_container.ipynb #354d26b0
-def _header_text(start: Callable[[int], bytes]) -> bytes:
+# %% ../../nbs/internals/storage/2_container.ipynb #e64ff537
+def _header_text(name: object, start: Callable[[int], bytes]) -> bytes:
     data = start(wanted := 2**16)
     while len(data) < 8 + (size := int.from_bytes(data[:8], "little")):
         if len(data) < 8:
-            raise ValueError(f"it has only {len(data)} bytes" if data else "it is empty")
+            raise Damaged(name, f"it has only {len(data)} bytes" if data else "it is empty")
         if size > MAX_HEADER:
-            raise ValueError(f"it claims a header of {size:,} bytes, and the limit is {MAX_HEADER:,}")
+            raise Damaged(name, f"it claims a header of {size:,} bytes, and the limit is {MAX_HEADER:,}")
         if len(data) < wanted:
-            raise ValueError(f"it claims a header of {size:,} bytes, and has {len(data):,} in all")
+            raise Damaged(name, f"it claims a header of {size:,} bytes, and has {len(data):,} in all")
         data = start(wanted := 8 + size)
     return data[8 : 8 + size]
 
-# %% ../../nbs/internals/storage/2_container.ipynb #3da2b28e
-def _verify(name: object, text: bytes, metadata: Mapping[str, str]) -> None:
-    "Refuse a header that is not as we wrote it, or that is of a later version."
-    if text[:_HASHED_FROM] != _OPENING + xxhash.xxh3_64_hexdigest(memoryview(text)[_HASHED_FROM:]).encode():
-        remedy = "call import_weights(like, safetensors.numpy.load_file(path)), and save the result with save_pytree"
-        written = [f"jaxutils.{key}" for key in ("header_hash", "version", "hashes", "dtypes", "tree")]
-        if b'"jaxutils.' not in text or (metadata.keys() >= set(written) and list(metadata)[:5] != written):
-            doubt = "was written or edited by another program, so our checksums cannot vouch for it"
-            raise Damaged(f"{name} {doubt}. To use its arrays, {remedy}")
-        raise Damaged(name, f"its header does not match its checksum. If it was edited on purpose, {remedy}")
-    if (version := metadata.get("jaxutils.version", "")[:20]) not in _VERSIONS:
-        raise ValueError(
-            f"{printable(name)} has format version {version!r}, and this reads up to {_VERSIONS[-1]}: upgrade jaxutils"
-        )
-
-
+# %% ../../nbs/internals/storage/2_container.ipynb #52436a39
 def parse_header(name: object, start: Callable[[int], bytes], ours: bool) -> tuple[dict[str, Any], dict[str, str], int]:
     "The entries, the metadata and the end of a header. It needs our checksum if `ours`, or if it shows a sign of it."
+    text = _header_text(name, start)
     with blaming(f"{name} is damaged", Damaged):
-        entries = json.loads((text := _header_text(start)).decode())
-        metadata = entries.pop("__metadata__", None) or {}
+        metadata = (entries := json.loads(text.decode())).pop("__metadata__", None) or {}
         if not all(type(value) is str for value in metadata.values()):
             raise ValueError("its metadata is not an object of strings")
-    if ours or text.startswith(_OPENING) or "jaxutils.hashes" in metadata:
-        _verify(name, text, metadata)
+        ours = ours or text.startswith(_OPENING) or "jaxutils.hashes" in metadata
+        if ours and text[:_HASHED_FROM] != _OPENING + xxhash.xxh3_64_hexdigest(text[_HASHED_FROM:]).encode():
+            raise ValueError(
+                "our checksum does not vouch for its header. If another program wrote or edited it on purpose, call "
+                "import_weights(like, safetensors.numpy.load_file(path)), and save the result with save_pytree"
+            )
+    if ours and (version := metadata.get("jaxutils.version", "")[:20]) not in ("1", "2", "3"):
+        raise ValueError(f"{printable(name)} has format version {version!r}, and this reads up to 3: upgrade jaxutils")
     return entries, metadata, 8 + len(text)
 
-# %% ../../nbs/internals/storage/2_container.ipynb #b1aca2a9
+# %% ../../nbs/internals/storage/2_container.ipynb #7fffeb25
 class _Tensor(NamedTuple):
     dtype: np.dtype
     shape: tuple[int, ...]
-    span: tuple[int, int]  # its start in the file, and its size
+    span: tuple[int, int]
     packed: bool
 
 

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['SHARDS_FOLDER', 'spans_hosts', 'check_destination', 'hash_file', 'save_shards', 'Shards']
 
-# %% ../../nbs/internals/storage/4_shards.ipynb #297237c1
+# %% ../../nbs/internals/storage/4_shards.ipynb #0cdc3055
+import hashlib
 import json
 import os
 import re
@@ -50,16 +51,13 @@ def _viewed_as(x: Any, dtype: Any) -> Any:
     parts = [jax.device_put(np.asarray(shard.data).view(dtype), shard.device) for shard in x.addressable_shards]
     return jax.make_array_from_single_device_arrays(x.shape, x.sharding, parts, dtype=np.dtype(dtype))
 
-# %% ../../nbs/internals/storage/4_shards.ipynb #b9adcc7f
+# %% ../../nbs/internals/storage/4_shards.ipynb #61644ec6
 SHARDS_FOLDER = re.compile(r"shards-[0-9a-f]{16}")
 
 
 def hash_file(path: Path) -> str:
-    state = xxhash.xxh3_64()
     with open(path, "rb") as file:
-        while block := file.read(2**22):
-            state.update(block)
-    return state.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()  # type: ignore[arg-type]
 
 # %% ../../nbs/internals/storage/4_shards.ipynb #65b1dfe5
 def save_shards(parent: Path, arrays: Mapping[str, jax.Array]) -> str:

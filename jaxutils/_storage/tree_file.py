@@ -6,7 +6,7 @@
 __all__ = ['TREE_FILE', 'CLASSIC_FILES', 'write_tree', 'read_extra', 'shards_of', 'read_tree_file', 'find_tree', 'local_tree',
            'with_tied_names', 'read_safetensors']
 
-# %% ../../nbs/internals/storage/5_tree_file.ipynb #ab566d7e
+# %% ../../nbs/internals/storage/5_tree_file.ipynb #1792b6e3
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -21,7 +21,7 @@ from .._files.atomic import replacing
 from .._files.json_text import decode_json, encode_json
 from .._files.paths import Location, Url, blaming, is_file, local_copy, read_start
 from .container import TensorFile, compact_json, parse_header, write_tensors
-from .encoding import Stored, decode_tree, fill_skeleton, fill_template, match_template, sharding_of
+from .encoding import Stored, decode_tree, fill_template, match_template, sharding_of
 from .shards import Shards, hash_file
 
 # %% ../../nbs/internals/storage/5_tree_file.ipynb #7bb934c5
@@ -48,7 +48,7 @@ def write_tree(
         write_tensors(file, arrays, metadata, "3" if extra is not None else "2" if later else "1")
         arrays.clear()  # a background save's copy goes before an upload takes buffers of its own
 
-# %% ../../nbs/internals/storage/5_tree_file.ipynb #ba754cb3
+# %% ../../nbs/internals/storage/5_tree_file.ipynb #244d1e20
 def _metadata(folder: Location) -> dict[str, str]:
     return parse_header(folder / TREE_FILE, partial(read_start, folder / TREE_FILE), ours=True)[1]
 
@@ -58,25 +58,24 @@ def read_extra(folder: Location) -> Any:
     return decode_json(_metadata(folder).get("jaxutils.extra", "null"))
 
 
-def shards_of(folder: Path) -> Shards | None:
-    "The shards that the file in `folder` names."
-    text = _metadata(folder).get("jaxutils.shards")
-    with blaming(f"Cannot read {folder / TREE_FILE}"):
+def shards_of(folder: Path, metadata: dict[str, str] | None = None) -> Shards | None:
+    "The shards that the file in `folder` names, in its `metadata`."
+    text = (metadata or _metadata(folder)).get("jaxutils.shards")
+    with blaming(f"Cannot read the shards in {folder}"):
         return None if text is None else Shards(text, folder)
 
-# %% ../../nbs/internals/storage/5_tree_file.ipynb #fae4cc45
-def _read_skeleton(file: TensorFile) -> tuple[Any, Shards | None]:
+# %% ../../nbs/internals/storage/5_tree_file.ipynb #ac115367
+def _decode(file: TensorFile, shards: Shards | None, fetch: Callable[[Stored], Any]) -> Any:
     with blaming(f"Cannot read {file.name}"):
-        text, description = file.metadata.get("jaxutils.shards"), json.loads(file.metadata["jaxutils.tree"])["root"]
-        shards = None if text is None else Shards(text, Path(file.name).parent)
-        return decode_tree(description, file.tensors | (shards.arrays if shards else {})), shards
+        description = json.loads(file.metadata["jaxutils.tree"])["root"]
+        return decode_tree(description, file.tensors | (shards.arrays if shards else {}), fetch)
 
 
 def read_tree_file(path: Path, like: Any = None, share: tuple[int, int] = (0, 1)) -> Callable[[], Any]:
     "Read and check one of our files, and a `share` of its shards. The result makes the tree, which may need devices."
     with open(path, "rb") as opened:
-        skeleton, shards = _read_skeleton(file := TensorFile(opened, ours=True))
-        pairs = [] if like is None else match_template(skeleton, like, path)
+        shards = shards_of(path.parent, (file := TensorFile(opened, ours=True)).metadata)
+        pairs = [] if like is None else match_template(_decode(file, shards, lambda stored: stored), like, path)
         arrays = file.read()
     if shards:
         shards.check(*share)
@@ -86,9 +85,8 @@ def read_tree_file(path: Path, like: Any = None, share: tuple[int, int] = (0, 1)
 
     def finish() -> Any:
         if shards:
-            shardings = {saved.name: sharding_of(leaf) for saved, leaf in pairs if isinstance(saved, Stored)}
-            arrays.update(shards.load(shardings))
-        return fill_skeleton(skeleton, fetch) if like is None else fill_template(like, pairs, fetch)
+            arrays.update(shards.load({saved.name: sharding_of(x) for saved, x in pairs if isinstance(saved, Stored)}))
+        return _decode(file, shards, fetch) if like is None else fill_template(like, pairs, fetch)
 
     return finish
 
@@ -134,7 +132,7 @@ def local_tree(folder: Location) -> Iterator[Path]:
                     (folder / shards.folder.name / name).download(shards.folder / name)
         yield path
 
-# %% ../../nbs/internals/storage/5_tree_file.ipynb #6e5ffa06
+# %% ../../nbs/internals/storage/5_tree_file.ipynb #63d70ee7
 def _as_shape(stored: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(stored.shape, stored.dtype)
 
@@ -151,4 +149,4 @@ def read_safetensors(path: Path, shapes_only: bool = False, ours: bool = False) 
         if (file := TensorFile(opened, ours)).hashes is None:
             found = {name: _as_shape(x) for name, x in file.tensors.items()} if shapes_only else file.read()
             return with_tied_names(found, file.metadata)
-    return fill_skeleton(_read_skeleton(file)[0], _as_shape) if shapes_only else read_tree_file(path)()
+    return _decode(file, shards_of(path.parent, file.metadata), _as_shape) if shapes_only else read_tree_file(path)()
