@@ -8,11 +8,12 @@ from functools import cache
 from operator import attrgetter
 
 import pytest
-from fastcore.nbio import mk_cell, read_nb
+from fastcore.nbio import mk_cell, new_nb, read_nb
+from nbdev.process import NBProcessor
 from nbdev.processors import FilterDefaults
 
 import jaxutils as ju
-from tools import docstrings, entries, notebooks, repository
+from tools import docstrings, entries, manual, notebooks, repository
 
 REFERENCE = sorted(path.stem for path in notebooks.ROOT.glob("nbs/0*.ipynb"))
 ADDRESS = "https://example.org/us/it"
@@ -96,8 +97,12 @@ def test_a_name_that_two_modules_offer_has_its_entry_where_it_is_defined():
 
 
 def test_open_source_is_read_and_not_run():
-    (cell,) = (cell for cell in cells_of("00aa_arithmetic", "") if "def _norm_jvp(" in cell.source)
-    assert cell.cell_type == "markdown" and cell.source.startswith('<details class="source" open>')
+    notebook = new_nb([mk_cell("#| exports\ndef _shown(): ..."), mk_cell("#| export\ndef _folded(): ...")])
+    NBProcessor(nb=notebook, procs=[manual.fold_source]).process()
+    assert [(cell.cell_type, cell.source.partition("<summary>")[0]) for cell in notebook.cells] == [
+        ("markdown", '<details class="source" open>'),
+        ("markdown", '<details class="source">'),
+    ]
 
 
 def test_public_names_are_linked_once_and_others_never():

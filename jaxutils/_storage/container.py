@@ -83,7 +83,6 @@ def compact_json(value: Any) -> str:
     return json.dumps(value, separators=(",", ":"), check_circular=False)
 
 
-#| exports
 def write_tensors(file: BinaryIO, arrays: Mapping[str, Any], metadata: Mapping[str, str], version: str = "1") -> None:
     "Write a safetensors file with a format version and checksums beside `metadata`. Each key gets our prefix."
     # Widest elements first, so that each array starts at a multiple of its element size.
