@@ -27,10 +27,10 @@ from .weights import *
 if _TYPE_CHECKING:
     from .config import *
 else:
-    from . import config
-
     # A star would make `BaseParser`, and so import pydantic, which takes as long as all the rest.
-    globals().update({name: getattr(config, name) for name in config.__all__ if name != "BaseParser"})
+    from . import config
+    from .config import AliasDict, Config, get_config, load_json, main_config, set_config, slurm_infos, validate_configs
+
     __all__ = [name for name, x in globals().items() if name[0] != "_" and not isinstance(x, _types.ModuleType)]
     __all__ = sorted([*__all__, "BaseParser"])
 

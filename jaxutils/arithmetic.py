@@ -6,7 +6,7 @@
 __all__ = ['model_add', 'model_subtract', 'model_multiply', 'model_divide', 'model_add_scalar', 'model_multiply_scalar',
            'model_sqrt', 'model_zeros_like', 'global_norm', 'global_l2_norm_sq']
 
-# %% ../nbs/00aa_arithmetic.ipynb #670072c7
+# %% ../nbs/00aa_arithmetic.ipynb #f002a004
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from ._core.checks import concrete, wide_dtype
+from ._core.checks import check_type, concrete, wide_dtype
 from jaxutils._core.leaves import (
     common_dtype,
     is_inexact,
@@ -120,7 +120,7 @@ def model_divide(
     """
     return _combine(jnp.divide, params_1, params_2)
 
-# %% ../nbs/00aa_arithmetic.ipynb #70b7a5aa
+# %% ../nbs/00aa_arithmetic.ipynb #6b7f77e8
 def _scaled_dtype(leaf: jax.Array, scalar: jax.Array) -> np.dtype:
     if is_inexact(leaf.dtype) and not jnp.iscomplexobj(scalar):
         return leaf.dtype
@@ -128,8 +128,7 @@ def _scaled_dtype(leaf: jax.Array, scalar: jax.Array) -> np.dtype:
 
 
 def _with_scalar(op: Callable[..., jax.Array], params: Any, name: str, scalar: Any) -> Any:
-    if not isinstance(scalar, int | float | complex | np.generic | np.ndarray | jax.Array):
-        raise TypeError(f"{name} must be a number, got {type(scalar).__name__}")
+    check_type(name, scalar, int | float | complex | np.generic | np.ndarray | jax.Array, "a number")
     if np.shape(scalar) != ():
         raise ValueError(f"{name} must be a scalar, got shape {np.shape(scalar)}")
     [scalar], _ = numeric_leaves(name, scalar, as_float=True)

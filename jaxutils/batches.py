@@ -159,28 +159,17 @@ def tf_to_numpy(
     """
     return jax.tree.map(as_numpy, batch)
 
-# %% ../nbs/00c_batches.ipynb #ade40ea8
-def _as_one_row(x: Any, name: str) -> Any:
-    "`(k,)` or `(1, ...)` with a first axis of 1."
-    shape = np.shape(x)
-    if len(shape) == 0 or (len(shape) > 1 and shape[0] != 1):
-        raise ValueError(f"Invalid Input Shape: {name} must be one example, of shape (k,) or (1, ...), got {shape}")
-    x = x if hasattr(x, "reshape") else jnp.asarray(x)
-    return x.reshape(1, *shape) if len(shape) == 1 else x
-
-
+# %% ../nbs/00c_batches.ipynb #9f9059b7
 def _reshape_result(result: Any, shape: tuple[int, ...], name: str) -> Any:
     "`result` in the shape that the argument `name` came in."
     if not isinstance(result, jax.Array | np.ndarray | np.generic):
         raise ValueError(f"Invalid return type: expected an array to reshape, got {type(result).__name__}")
     if result.size != math.prod(shape):
-        raise ValueError(
-            f"Invalid return shape: {result.shape} cannot take the shape of {name}, {shape}. "
-            "Pass reshape_output=False to leave the result as it is"
-        )
+        hint = "Pass reshape_output=False to leave the result as it is"
+        raise ValueError(f"Invalid return shape: {result.shape} cannot take the shape of {name}, {shape}. {hint}")
     return result.reshape(shape)
 
-# %% ../nbs/00c_batches.ipynb #27992ee9
+# %% ../nbs/00c_batches.ipynb #c586ee61
 def auto_reshaping(
     reshape_argname: str,  # The argument that holds one example, as `(k,)` or `(1, ...)`
     reshape_output: bool = True,  # Whether the result gets the shape that the argument came in
@@ -208,8 +197,11 @@ def auto_reshaping(
             given = bound.arguments if reshape_argname in bound.arguments else bound.arguments.get(extras, {})
             if reshape_argname not in given:
                 raise ValueError(f"Invalid argument name: '{reshape_argname}' is not among the arguments {signature}")
-            shape = np.shape(given[reshape_argname])
-            given[reshape_argname] = _as_one_row(given[reshape_argname], reshape_argname)
+            x = x if hasattr(x := given[reshape_argname], "reshape") else jnp.asarray(x)
+            if len(shape := tuple(x.shape)) != 1 and shape[:1] != (1,):
+                wanted = "must be one example, of shape (k,) or (1, ...)"
+                raise ValueError(f"Invalid Input Shape: {reshape_argname} {wanted}, got {shape}")
+            given[reshape_argname] = x.reshape(1, *shape) if len(shape) == 1 else x
             result = fn(*bound.args, **bound.kwargs)
             return _reshape_result(result, shape, reshape_argname) if reshape_output else result
 

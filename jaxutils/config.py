@@ -6,7 +6,7 @@
 __all__ = ['main_config', 'load_json', 'validate_configs', 'Config', 'get_config', 'set_config', 'AliasDict', 'slurm_infos',
            'BaseParser']
 
-# %% ../nbs/00_config.ipynb #cec76aff
+# %% ../nbs/00_config.ipynb #7168edd7
 import copy
 import dataclasses
 import functools
@@ -20,7 +20,7 @@ from typing import Any, Self, TypeVar
 
 import jax
 
-from ._core.checks import check_int, printable, warn
+from ._core.checks import check_int, check_type, printable, warn
 from ._files.json_text import ExplainingDecoder, explain_bytes
 from ._files.paths import as_path
 
@@ -69,7 +69,7 @@ def __getattr__(name: str) -> type:
 # %% ../nbs/00_config.ipynb #dbd79788
 _all_ = ["BaseParser"]
 
-# %% ../nbs/00_config.ipynb #7ab04731
+# %% ../nbs/00_config.ipynb #20e1f55d
 def _dataclass_from(kind: Any, values: Mapping[str, Any]) -> Any:
     "A dict of fields as an instance of the dataclass `kind`. Types unknown to pydantic are checked by `isinstance`."
     import pydantic
@@ -96,16 +96,13 @@ def _by_pydantic_1(pydantic: Any, kind: Any, values: Mapping[str, Any]) -> Any:
         return hint.type if isinstance(hint, dataclasses.InitVar) else hint
 
     hints, arguments = typing.get_type_hints(kind, include_extras=True), inspect.signature(kind).parameters
-    needed = [
-        name
-        for name in hints
-        if name in arguments and (name in values or arguments[name].default is inspect.Parameter.empty)
-    ]
+    given = {name for name, argument in arguments.items() if name in values or argument.default is argument.empty}
+    needed = [name for name in hints if name in given]
     fields = {f"field_{name}": (checked_as(hints[name]), ...) for name in needed}
     model = pydantic.create_model(kind.__name__, __config__=Rules, **fields).parse_obj(values)
     return kind(**{name: getattr(model, f"field_{name}") for name in needed})
 
-# %% ../nbs/00_config.ipynb #8b107999
+# %% ../nbs/00_config.ipynb #b5a7f4b1
 def _with_checked_fields(instance: Any) -> Any:
     "A dataclass instance itself if its fields have their declared types, else a copy with them converted."
     hints = typing.get_type_hints(type(instance), include_extras=True)
@@ -113,13 +110,12 @@ def _with_checked_fields(instance: Any) -> Any:
     twin = dataclasses.make_dataclass(type(instance).__name__, [(name, hints[name]) for name in values])
     checked = vars(_dataclass_from(twin, values))
     changed = {name: new for name, new in checked.items() if repr(new) != repr(values[name])}
-    if changed:
-        instance = copy.copy(instance)
-        for name, value in changed.items():
-            object.__setattr__(instance, name, value)  # the class may be frozen
+    instance = copy.copy(instance) if changed else instance
+    for name, value in changed.items():
+        object.__setattr__(instance, name, value)  # the class may be frozen
     return instance
 
-# %% ../nbs/00_config.ipynb #ddf2fea1
+# %% ../nbs/00_config.ipynb #8cabdc39
 _T = TypeVar("_T")
 
 
@@ -145,12 +141,12 @@ def validate_configs(
         raise TypeError(f"config_cls must be a pydantic model class or a dataclass, got {config_cls!r}")
     if isinstance(configs, config_cls):
         return configs if isinstance(configs, models) else _with_checked_fields(configs)
-    if not isinstance(configs, Mapping):
-        raise TypeError(f"configs must be a dict or an instance of {cls.__name__}, got {type(configs).__name__}")
+    check_type("configs", configs, Mapping, f"a dict or an instance of {cls.__name__}")
+    fields = dict(typing.cast(Mapping[str, Any], configs))
     if not issubclass(cls, models):
-        return _dataclass_from(cls, configs)
+        return _dataclass_from(cls, fields)
     model: Any = cls
-    return (model.model_validate if hasattr(model, "model_validate") else model.parse_obj)(dict(configs))
+    return (model.model_validate if hasattr(model, "model_validate") else model.parse_obj)(fields)
 
 # %% ../nbs/00_config.ipynb #0cd21b72
 @dataclasses.dataclass
@@ -206,7 +202,7 @@ def set_config(
         warn(f"set_config ignores {printable(', '.join(kwargs))}: the settings are rng_reserve_size and global_seed")
     vars(main_config).update(checked)
 
-# %% ../nbs/00_config.ipynb #38d91495
+# %% ../nbs/00_config.ipynb #04164ebd
 class AliasDict(dict):
     """A dict whose reads (`[]`, `get`, `in`) follow `redirects` for one hop.
 
@@ -222,8 +218,7 @@ class AliasDict(dict):
         *args: Any,  # As for `dict`
         **kwargs: Any,  # As for `dict`
     ) -> None:
-        if not isinstance(redirects, Mapping):
-            raise TypeError(f"redirects must be a dict from alias to key, got {type(redirects).__name__}")
+        check_type("redirects", redirects, Mapping, "a dict from alias to key")
         super().__init__(*args, **kwargs)
         self.redirects = dict(redirects)
 

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['evaluate', 'predict']
 
-# %% ../nbs/03d_evaluation.ipynb #fe015ef3
+# %% ../nbs/03d_evaluation.ipynb #b5ee9528
+import functools
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
@@ -18,7 +19,7 @@ from jax.typing import DTypeLike
 
 from ._core.checks import check_function, check_int, is_key, leaf_label, named_leaves
 from ._core.guards import WrapCheck
-from ._core.leaves import numeric_leaves
+from ._core.leaves import check_like, numeric_leaves
 from ._core.meshes import on_auto_axes, put
 from ._core.metrics import Means
 from ._core.precision import cast_loss
@@ -59,55 +60,41 @@ def _parts(data: Any, batch_size: int) -> Iterator[tuple[Any, int | None]]:
     else:
         yield data, batch_size
 
-# %% ../nbs/03d_evaluation.ipynb #2d589765
-_executables: dict[Hashable, Any] = {}  # the one that was used longest ago comes first
+# %% ../nbs/03d_evaluation.ipynb #cffc1150
+@functools.lru_cache(maxsize=64)
+def _shelf(*identity: Hashable) -> list[Any]:
+    "Where the executable of this program is kept, once there is one."
+    return []
 
 
-def _executable(run: Callable[..., Any], arrays: list[Any]) -> Any:
-    "`run` compiled for `arrays`, or an equal program that was compiled before."
-    # With unused arguments dropped, two programs that read different ones could have the same text.
-    lowered = jax.jit(run, keep_unused=True).lower(*arrays)
-    text = lowered.as_text()
-    # The text tells neither which Python function is called back, nor a constant that JAX passes as one more argument.
-    if "callback" in text or text.partition("@main(")[2].partition("\n")[0].count("%arg") != len(arrays):
-        return lowered.compile()
-    places = tuple((jax.typeof(x), getattr(x, "sharding", None), getattr(x, "committed", None)) for x in arrays)
-    key = xxhash.xxh3_128_digest(text.encode()), places, jax.config.values["jax_default_device"]
-    _executables[key] = found = _executables.pop(key, None) or lowered.compile()
-    for old in list(_executables)[:-64]:
-        _executables.pop(old, None)
-    return found
+def _kinds(tree: Any) -> Hashable:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, *((jax.typeof(x), getattr(x, "sharding", None), getattr(x, "committed", None)) for x in leaves)
 
-# %% ../nbs/03d_evaluation.ipynb #d4948da5
-def _compile_as_it_is(fn: Callable[..., Any], args: Any, mesh: Mesh | None) -> Callable[[list[Any]], Any]:
+
+def _compile_as_it_is(fn: Callable[..., Any], args: Any, mesh: Mesh | None) -> Callable[..., Any]:
+    "`fn`, traced anew for such `args`. If an equal program was compiled before, that is what runs."
     traced, shapes = jax.make_jaxpr(lambda args: fn(*args), return_shape=True)(args)
     consts = place_on_mesh([x if isinstance(x, jax.Array) else jax.device_put(x) for x in traced.consts], mesh)
+    arrays = [*consts, *jax.tree.leaves(args)]
 
     def over_data(*arrays: Any) -> list[Any]:
         return jax.core.eval_jaxpr(traced.jaxpr, arrays[: len(consts)], *arrays[len(consts) :])
 
-    compiled = _executable(over_data, [*consts, *jax.tree.leaves(args)])
-    return lambda leaves: jax.tree.unflatten(jax.tree.structure(shapes), compiled(*consts, *leaves))
+    # With unused arguments dropped, two programs that read different ones could have the same text.
+    text = (lowered := jax.jit(over_data, keep_unused=True).lower(*arrays)).as_text()
+    # The text tells neither which Python function is called back, nor a constant that JAX passes as one more argument.
+    opaque = "callback" in text or text.partition("@main(")[2].partition("\n")[0].count("%arg") != len(arrays)
+    digest, device = xxhash.xxh3_128_digest(text.encode()), jax.config.values["jax_default_device"]
+    if not (kept := [] if opaque else _shelf(digest, _kinds(arrays), device)):
+        kept.append(lowered.compile())
+    return lambda *args: jax.tree.unflatten(jax.tree.structure(shapes), kept[0](*consts, *jax.tree.leaves(args)))
 
-
-def _fresh_jit(fn: Callable[..., Any], mesh: Mesh | None) -> Callable[..., Any]:
-    "Like `jax.jit(fn)`, but it takes no trace over from an earlier `_fresh_jit`."
-    programs: dict[Hashable, Callable[[list[Any]], Any]] = {}
-
-    def call(*args: Any) -> Any:
-        leaves, structure = jax.tree.flatten(args)
-        if (kind := (structure, *((jax.typeof(x), getattr(x, "sharding", None)) for x in leaves))) not in programs:
-            programs[kind] = _compile_as_it_is(fn, args, mesh)
-        return programs[kind](leaves)
-
-    return fn if jax.config.values["jax_disable_jit"] else call
-
-# %% ../nbs/03d_evaluation.ipynb #63d4ff20
+# %% ../nbs/03d_evaluation.ipynb #fedfd1ff
 def _on_devices(argument: str, tree: Any, mesh: Mesh | None) -> Any:
     leaves, structure = numeric_leaves(argument, tree, as_float=True, keys=True)
-    return place_on_mesh(
-        structure.unflatten([x if isinstance(x, jax.Array) else jax.device_put(x) for x in leaves]), mesh
-    )
+    leaves = [x if isinstance(x, jax.Array) else jax.device_put(x) for x in leaves]
+    return place_on_mesh(structure.unflatten(leaves), mesh)
 
 
 def _shared_out(x: Any, mesh: Mesh | None) -> Any:
@@ -130,7 +117,7 @@ def _for_no_rows(fn: Callable[[Any], Any], filler: Any) -> Any:
     )
     return jax.tree.map(lambda x: np.zeros(x.shape and (0, *x.shape[1:]), x.dtype), jax.eval_shape(fn, row))
 
-# %% ../nbs/03d_evaluation.ipynb #8b3395c1
+# %% ../nbs/03d_evaluation.ipynb #b7d9475b
 def _one_pass(
     fn: Callable[..., Any], params: Any, data: Any, batch_size: int, key: Any, model_state: Any, mesh: Mesh | None
 ) -> Iterator[Any]:
@@ -144,15 +131,21 @@ def _one_pass(
         key = jax.random.fold_in(jax.random.key(0) if key is None else key, index)
         return fn(params, jax.tree.map(lambda x: _shared_out(x, mesh), rows), key, model_state)
 
-    compiled, check, waiting = _fresh_jit(on_batch, home), WrapCheck(on_batch), deque[Any]()
-    index, filler = np.int32(0), None
+    def start(*args: Any) -> Any:
+        if (kinds := _kinds(args)) not in programs:
+            programs[kinds] = _compile_as_it_is(on_batch, args, home)
+        return programs[kinds](*args)
+
+    programs: dict[Hashable, Callable[..., Any]] = {}
+    run = on_batch if jax.config.values["jax_disable_jit"] else start
+    check, waiting, index, filler = WrapCheck(on_batch), deque[Any](), np.int32(0), None
     for part, size in _parts(data, batch_size):
         filler = part if isinstance(part, Padded | Grouped) and count_rows(part) else filler
         for rows in _real_rows(part, size):
             numeric_leaves("data", rows, as_float=True, keys=True)  # JAX's own error names no leaf
             with within_mesh(home):
                 check(index, data=rows, **given)
-                waiting.append(compiled(index, jax.tree.map(lambda x: _shared_out(x, mesh), rows), *placed))
+                waiting.append(run(index, jax.tree.map(lambda x: _shared_out(x, mesh), rows), *placed))
             index += 1
             if len(waiting) > 2:
                 yield jax.tree.map(to_host, waiting.popleft())
@@ -162,7 +155,7 @@ def _one_pass(
             nothing = _for_no_rows(lambda row: on_batch(index, row, *placed), filler)
         yield nothing
 
-# %% ../nbs/03d_evaluation.ipynb #1da3d8f6
+# %% ../nbs/03d_evaluation.ipynb #aae3acb0
 def evaluate(
     loss_fn: Callable[..., Any],  # The loss function of training; with dropout, `partial(loss_fn, train=False)`
     params: Any,  # The parameters to judge
@@ -196,26 +189,11 @@ def evaluate(
         return loss_sums(checked_loss(loss_fn, *args), None)
 
     for found in _one_pass(sums, params, data, batch_size, key, model_state, mesh):
-        weight = float(found.pop("weight"))
-        means.add_sums({name: float(x) for name, x in {"loss": found["loss"], **found}.items()}, weight)
+        weight = found.pop("weight")
+        means.add_sums({"loss": found["loss"], **found}, weight)
     return means.result()
 
-# %% ../nbs/03d_evaluation.ipynb #ddb0989e
-def _joined(parts: list[Any]) -> Any:
-    "The results of all batches, end to end."
-    for part in parts[1:]:
-        if (found := jax.tree.structure(part)) != (wanted := jax.tree.structure(parts[0])):  # type: ignore[operator]
-            raise ValueError(f"fn's result must have one structure for all batches, got {wanted} and {found}")
-        for (name, first), x in zip(named_leaves(parts[0]), jax.tree.leaves(part), strict=True):
-            if x.shape[1:] != first.shape[1:]:
-                label = leaf_label("fn's result", name)
-                raise ValueError(
-                    f"{label} has rows of shape {first.shape[1:]} in one batch and {x.shape[1:]} in another. "
-                    "Pad them to one length, in the loader or in fn."
-                )
-    return jax.tree.map(lambda *xs: np.concatenate(xs), *parts)
-
-# %% ../nbs/03d_evaluation.ipynb #eeb8ebaf
+# %% ../nbs/03d_evaluation.ipynb #d12adcf8
 def predict(
     fn: Callable[..., Any],  # Called as a loss function is; returns a tree of arrays with the batch axis first
     params: Any,  # Its first argument
@@ -253,4 +231,9 @@ def predict(
                 raise ValueError(f"{label} must have the batch axis first, of {count} rows, got {np.shape(x)}")
         return result
 
-    return _joined(list(_one_pass(outputs, params, data, batch_size, key, model_state, mesh)))
+    parts = list(_one_pass(outputs, params, data, batch_size, key, model_state, mesh))
+    first, *rest = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), parts)
+    hint = ". Pad them to one length, in the loader or in fn."
+    for i, row in enumerate(rest, 1):
+        check_like(row, f"The rows of fn's result for batch {i}", first, "those for batch 0", hint=hint)
+    return jax.tree.map(lambda *xs: np.concatenate(xs), *parts)

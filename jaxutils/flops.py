@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['compute_flops', 'count_flops', 'compute_flops_v2', 'mfu']
 
-# %% ../nbs/05_flops.ipynb #ac2f4ce8
+# %% ../nbs/05_flops.ipynb #e70542c8
 import functools
 import logging
 import math
@@ -14,25 +14,15 @@ import re
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ._core import jaxprs
 from ._core.checks import Table, check_function, check_int, check_number, warn
-from jaxutils._core.jaxprs import (
-    RUNS_PROGRAMS,
-    Eqn,
-    Jaxpr,
-    atom_type,
-    column_axes,
-    inner_jaxprs,
-    repeats_of,
-    scope_of,
-    trace_jaxpr,
-)
+from ._core.jaxprs import Eqn, Jaxpr, atom_type
 
 # %% ../nbs/05_flops.ipynb #1cef4563
 def compute_flops(
@@ -69,11 +59,11 @@ def compute_flops(
     block = per_multiply_add * (projections + attention + mlp) + softmax
     return layers * block + per_multiply_add * (embedding + logits)
 
-# %% ../nbs/05_flops.ipynb #c0537fff
+# %% ../nbs/05_flops.ipynb #541c7680
 def _product_multiply_adds(eqn: Eqn) -> int:
     "Of a matrix product: plain, ragged or block-scaled."
     lhs, rhs = (atom_type(x).shape for x in eqn.invars[:2])
-    return math.prod(lhs) * math.prod(rhs[axis] for axis in column_axes(eqn))
+    return math.prod(lhs) * math.prod(rhs[axis] for axis in jaxprs.column_axes(eqn))
 
 
 def _taps(outputs: int, kernel: int, stride: int, pad: int, spread: int, dilation: int) -> int:
@@ -94,13 +84,8 @@ def _convolution_multiply_adds(eqn: Eqn) -> int:
     taps = map(_taps, places, window, p["window_strides"], before, p["lhs_dilation"], p["rhs_dilation"])
     return batch * channels_in * channels_out * math.prod(taps)
 
-# %% ../nbs/05_flops.ipynb #195772e9
-_PRODUCTS = {
-    "dot_general": _product_multiply_adds,
-    "ragged_dot_general": _product_multiply_adds,
-    "scaled_dot": _product_multiply_adds,
-    "conv_general_dilated": _convolution_multiply_adds,
-}
+# %% ../nbs/05_flops.ipynb #931ab232
+_PRODUCTS = frozenset("conv_general_dilated dot_general ragged_dot_general scaled_dot".split())
 _ELEMENTWISE = frozenset(
     """abs acos acosh acospi add add_any asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e cbrt
     ceil clamp conj cos cosh cospi digamma div erf erf_inv erfc exp exp2 exp2m1 expm1 floor fma fmuladd igamma
@@ -129,7 +114,7 @@ _FREE = frozenset(
     stop_gradient swap threefry2x32 tile tiled_product to_edtype top_k transpose unstack xor zeros_like""".split()
 )
 
-# %% ../nbs/05_flops.ipynb #c5a796c1
+# %% ../nbs/05_flops.ipynb #420e430d
 def _floats(*variables: Any) -> int:
     "How many floating (or complex) elements these hold."
     return sum(math.prod(x.shape) for x in map(atom_type, variables) if jnp.issubdtype(x.dtype, jnp.inexact))
@@ -139,7 +124,7 @@ def _price(eqn: Eqn) -> int | None:
     "The FLOPs of one primitive operation, or `None` if they are not known."
     name = eqn.primitive.name
     if name in _PRODUCTS:
-        return 2 * _PRODUCTS[name](eqn)
+        return 2 * (_convolution_multiply_adds if name == "conv_general_dilated" else _product_multiply_adds)(eqn)
     if name in _ELEMENTWISE:
         return _floats(*eqn.outvars)
     if name in _REDUCTIONS:
@@ -154,72 +139,51 @@ def _price(eqn: Eqn) -> int | None:
         return _floats(eqn.invars[2])
     return 0 if name in _FREE else None
 
-# %% ../nbs/05_flops.ipynb #67e03ba5
-def _runs(eqn: Eqn, scope: str, while_trips: int | None) -> list[tuple[Jaxpr, int]]:
-    "The programs that a call runs, each with how many times."
+# %% ../nbs/05_flops.ipynb #7bb39c76
+def _runs(eqn: Eqn, while_trips: int | None) -> list[tuple[Jaxpr, int]]:
+    "The programs that an equation runs, each with how many times. Empty if that is not known."
+    programs = jaxprs.inner_jaxprs(eqn) if eqn.primitive.name in jaxprs.RUNS_PROGRAMS else []
     if eqn.primitive.name != "while":
-        return [(program, repeats_of(eqn)) for program in inner_jaxprs(eqn)]
-    if while_trips is None:
-        raise ValueError(
-            f"The function has a while loop{f' in {scope!r}' if scope else ''}, whose length depends on the data. "
-            "Say how many times its body runs with while_trips=..., or write it as a lax.scan"
-        )
-    condition, body = inner_jaxprs(eqn)
-    return [(condition, while_trips + 1), (body, while_trips)]
+        return [(program, int(jaxprs.repeats_of(eqn))) for program in programs]
+    return [] if while_trips is None else [(programs[0], while_trips + 1), (programs[1], while_trips)]
 
 
-def _walk(
-    jaxpr: Jaxpr, scope: str, while_trips: int | None, seen: dict[Jaxpr, Counter], uncounted: set[str]
-) -> Counter:
-    "The FLOPs of one run of `jaxpr`, by inner scope and primitive. Adds the names of opaque calls to `uncounted`."
+def _walk(jaxpr: Jaxpr, while_trips: int | None, seen: dict[Jaxpr, Counter]) -> Counter:
+    "The FLOPs of one run of `jaxpr`, by scope, primitive and whether its price is known."
     if jaxpr in seen:
         return seen[jaxpr]
     flops = seen[jaxpr] = Counter()
     for eqn in jaxpr.eqns:
-        name, own = eqn.primitive.name, scope_of(eqn)
-        if name in RUNS_PROGRAMS and (programs := _runs(eqn, here := _nested(scope, own), while_trips)):
-            parts = [
-                (_walk(program, here, while_trips, seen, uncounted), times) for program, times in programs if times
-            ]
-            for part, times in [max(parts, key=lambda part: part[0].total())] if name == "cond" else parts:
-                flops.update({(_nested(own, inner), op): int(times) * count for (inner, op), count in part.items()})
-        elif (price := _price(eqn)) is None:
-            uncounted.add(name)
-        elif price:
-            flops[own, name] += int(price)
+        name, scope = eqn.primitive.name, jaxprs.scope_of(eqn)
+        if not (programs := _runs(eqn, while_trips)):
+            price = _price(eqn)
+            flops[scope, name, price is not None] += int(price or 0)
+        parts = [(_walk(program, while_trips, seen), times) for program, times in programs if times]
+        for place, (part, times) in enumerate(sorted(parts, key=lambda part: -part[0].total())):
+            for (inner, *rest), count in part.items():
+                flops["/".join(filter(None, [scope, inner])), *rest] += 0 if name == "cond" and place else times * count
     return flops
 
-
-def _nested(*scopes: str) -> str:
-    return "/".join(filter(None, scopes))
-
-# %% ../nbs/05_flops.ipynb #4b1b1773
-@dataclass(frozen=True, repr=False)
-class _FlopCount:
+# %% ../nbs/05_flops.ipynb #096493c7
+class _FlopCount(Table):
     "What `count_flops` found."
 
-    matmul: int
-    total: int
-    by_op: dict[str, int]
-    by_scope: dict[str, int]
-    uncounted: tuple[str, ...]
-
-    def _table(self) -> Table:
-        parts = [("op", name, flops) for name, flops in self.by_op.items()]
-        if any(self.by_scope):
-            parts += [("scope", name or "(none)", flops) for name, flops in self.by_scope.items()]
+    def __init__(self, flops: Counter) -> None:
+        by_op, by_scope = Counter[str](), Counter[str]()
+        for (scope, name, _), count in (+flops).items():
+            by_op[name] += count
+            by_scope[scope] += count
+        self.matmul, self.total = sum(by_op[name] for name in _PRODUCTS), by_op.total()
+        self.by_op, self.by_scope = dict(by_op.most_common()), dict(by_scope.most_common())
+        self.uncounted = tuple(sorted({name for _, name, known in flops if not known}))
+        parts = [("op", *item) for item in self.by_op.items()]
+        parts += [("scope", name or "(none)", count) for name, count in self.by_scope.items()] * any(by_scope)
         rows = [(*part, f"{100 * part[2] / self.total:5.1f} %") for part in parts]
         footer = f"{self.total:,} FLOPs, {self.matmul:,} in matrix products and convolutions"
         missing = f"; not counted: {', '.join(self.uncounted)}" if self.uncounted else ""
-        return Table(("by", "name", "FLOPs", "share"), rows, footer + missing)
+        super().__init__(("by", "name", "FLOPs", "share"), rows, footer + missing)
 
-    def __repr__(self) -> str:
-        return repr(self._table())
-
-    def _repr_html_(self) -> str:
-        return self._table()._repr_html_()
-
-# %% ../nbs/05_flops.ipynb #bc947288
+# %% ../nbs/05_flops.ipynb #fde8cca0
 def _is_traced(leaf: Any) -> bool:
     "Whether `leaf` is an array, the shape of one or a number, and not a flag, a string or a function."
     return isinstance(leaf, jax.Array | np.ndarray | np.number | jax.ShapeDtypeStruct) or type(leaf) in (int, float)
@@ -246,9 +210,9 @@ def _trace_arrays(fn: Callable[..., Any], args: tuple[Any, ...]) -> Jaxpr:
             )
         return [x for x in results + jax.tree.leaves(given) if isinstance(x, jax.Array)]  # NNX changes its arguments
 
-    return trace_jaxpr(on_arrays, *filter(_is_traced, leaves))
+    return jaxprs.trace_jaxpr(on_arrays, *filter(_is_traced, leaves))
 
-# %% ../nbs/05_flops.ipynb #483b848f
+# %% ../nbs/05_flops.ipynb #8f34d3d7
 def count_flops(
     fn: Callable[..., Any],  # Any function that JAX can trace
     *args: Any,  # Its arguments: trees of arrays or `jax.ShapeDtypeStruct`s
@@ -266,19 +230,13 @@ def count_flops(
     """
     check_function("fn", fn)
     trips = None if while_trips is None else check_int("while_trips", while_trips, 0)
-    uncounted: set[str] = set()
-    by_op: Counter = Counter()
-    by_scope: Counter = Counter()
-    for (scope, name), flops in _walk(_trace_arrays(fn, args), "", trips, {}, uncounted).items():
-        by_op[name] += flops
-        by_scope[scope] += flops
-    return _FlopCount(
-        matmul=sum(by_op[name] for name in _PRODUCTS),
-        total=by_op.total(),
-        by_op=dict(by_op.most_common()),
-        by_scope=dict(by_scope.most_common()),
-        uncounted=tuple(sorted(uncounted)),
-    )
+    flops = _walk(_trace_arrays(fn, args), trips, {})
+    if loops := [scope for scope, name, _ in flops if name == "while"]:
+        raise ValueError(
+            f"The function has a while loop{f' in {loops[0]!r}' if loops[0] else ''}, whose length depends on the "
+            "data. Say how many times its body runs with while_trips=..., or write it as a lax.scan"
+        )
+    return _FlopCount(flops)
 
 # %% ../nbs/05_flops.ipynb #f4fe0402
 def compute_flops_v2(
@@ -309,51 +267,41 @@ def compute_flops_v2(
         )
     return count.total / 2 if fuse_multiply_add else count.total
 
-# %% ../nbs/05_flops.ipynb #76b3f03d
-# TFLOP/s of one JAX device, by the words of its `device_kind`. The first match wins.
-_PEAK_TFLOPS = {
-    "GB300": 2500,
-    "GB200": 2500,
-    "B300": 2250,
-    "B200": 2250,
-    "GH200": 989.5,
-    "H200 NVL": 835.5,
-    "H200": 989.5,
-    "H100 NVL": 835.5,
-    "H100 PCIe": 756.5,
-    "H100": 989.5,
-    "A100": 312,
-    "L40S": 362,
-    "A10": 125,
-    "A10G": 70,
-    "L4": 121,
-    "V100 PCIe": 112,
-    "V100": 125,
-    "T4": 65,
-    "MI325X": 1307.4,
-    "MI300X": 1307.4,
-    "TPU8t": 996.1,
-    "TPU8i": 1101 / 2,  # Where a figure is halved, a chip is two devices.
-    "TPU7x": 2307 / 2,
-    "TPU7": 2307 / 2,
-    "TPU v6 lite": 918,
-    "TPU v6e": 918,
-    "TPU v5 lite": 197,
-    "TPU v5e": 197,
-    "TPU v5p": 459,
-    "TPU v5": 459,
-    "TPU v4 lite": 137,
-    "TPU v4": 275,
-    "TPU v3": 123 / 2,
-    "TPU v2": 45 / 2,
-}
+# %% ../nbs/05_flops.ipynb #d9864f86
+# TFLOP/s of one JAX device, and the words of each `device_kind` that has them. The first match wins.
+_PEAK_TFLOPS: list[tuple[Any, ...]] = [
+    (2500, "GB300", "GB200"),
+    (2250, "B300", "B200"),
+    (835.5, "H200 NVL", "H100 NVL"),
+    (756.5, "H100 PCIe"),
+    (989.5, "GH200", "H200", "H100"),
+    (312, "A100"),
+    (362, "L40S"),
+    (125, "A10"),
+    (70, "A10G"),
+    (121, "L4"),
+    (112, "V100 PCIe"),
+    (125, "V100"),
+    (65, "T4"),
+    (1307.4, "MI325X", "MI300X"),
+    (996.1, "TPU8t"),
+    (1101 / 2, "TPU8i"),  # Where a figure is halved, a chip is two devices.
+    (2307 / 2, "TPU7x", "TPU7"),
+    (918, "TPU v6 lite", "TPU v6e"),
+    (197, "TPU v5 lite", "TPU v5e"),
+    (459, "TPU v5p", "TPU v5"),
+    (137, "TPU v4 lite"),
+    (275, "TPU v4"),
+    (123 / 2, "TPU v3"),
+    (45 / 2, "TPU v2"),
+]
 
-# %% ../nbs/05_flops.ipynb #bf7a96ed
+# %% ../nbs/05_flops.ipynb #d41e5c06
 def _makers_peak(device_kind: str) -> float | None:
     "The FLOP/s of a known accelerator. Whole words must match: an L40 is no L4, and a MIG slice no whole GPU."
     words = set(re.findall(r"[a-z0-9]+", device_kind.lower()))
-    matches = (1e12 * peak for name, peak in _PEAK_TFLOPS.items() if words >= set(name.lower().split()))
-    return None if "mig" in words else next(matches, None)
+    found = (1e12 * peak for peak, *names in _PEAK_TFLOPS for name in names if words >= set(name.lower().split()))
+    return None if "mig" in words else next(found, None)
 
 
 @functools.cache

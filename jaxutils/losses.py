@@ -6,7 +6,7 @@
 __all__ = ['reduce_fn', 'log_softmax_with_stop_grad_normalizing_constant', 'softmax_cross_entropy', 'linear_cross_entropy',
            'topk_correct', 'any_in']
 
-# %% ../nbs/03_losses.ipynb #46b75100
+# %% ../nbs/03_losses.ipynb #84f3714c
 import math
 from collections.abc import Iterable, Sequence
 from functools import partial
@@ -17,8 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from ._core.checks import check_int, check_number, concrete, is_float, widen
-from ._core.leaves import fits, numeric_leaves
+from ._core.checks import check_int, check_number, check_shape, check_type, concrete, is_float, widen
+from ._core.leaves import fits, numeric_leaves, would_wrap
 from ._core.meshes import on_auto_axes
 from ._losses.logits import check_logits, class_numbers, real_array, real_scores, tiled_losses
 
@@ -33,7 +33,7 @@ def _check_reduction(name: str, mode: Any) -> None:
     if mode is not None and not (isinstance(mode, str) and mode in ("sum", "mean", "none")):
         raise ValueError(f"{name} must be 'sum', 'mean', 'none' or None, got {mode!r}")
 
-# %% ../nbs/03_losses.ipynb #8af60f6d
+# %% ../nbs/03_losses.ipynb #00290afd
 def reduce_fn(
     x: ArrayLike,  # Values of any shape
     mode: str | None,  # `"sum"`, `"mean"`, or `"none"` or `None` to leave them as they are
@@ -57,10 +57,8 @@ def reduce_fn(
     total = (widen(values) if is_float(values) else values).sum()
     if jnp.issubdtype(values.dtype, jnp.integer) and (known := concrete(given)) is not None:
         exact = int(known.sum(dtype=object if values.dtype.itemsize == 8 else np.int64))
-        if not jnp.iinfo(total.dtype).min <= exact <= jnp.iinfo(total.dtype).max:
-            raise ValueError(
-                f"x sums to {exact}, which would wrap round in {total.dtype}. Use floats or wider integers"
-            )
+        if would_wrap(exact, total.dtype):
+            raise ValueError(f"x sums to {exact}, which would wrap round in {total.dtype}. Use floats or wider dtypes")
     return total
 
 # %% ../nbs/03_losses.ipynb #5dbe5f2b
@@ -166,7 +164,7 @@ def softmax_cross_entropy(
         return losses.sum() / jnp.maximum(jnp.sum(targets >= 0), 1).astype(losses.dtype)
     return reduce_fn(losses, reduction)
 
-# %% ../nbs/03_losses.ipynb #1215b08f
+# %% ../nbs/03_losses.ipynb #bd905ea6
 def linear_cross_entropy(
     hidden: ArrayLike,  # `(..., d)`: what the output layer would be applied to
     weight: ArrayLike,  # `(d, vocab)`; for a tied embedding table, its transpose
@@ -194,8 +192,7 @@ def linear_cross_entropy(
         )
     if offsets is not None and offsets.shape != matrix.shape[1:]:
         raise ValueError(f"bias must have shape {matrix.shape[1:]}, got {offsets.shape}")
-    if targets.shape != states.shape[:-1]:
-        raise ValueError(f"labels must have shape {states.shape[:-1]}, one for each row of hidden, got {targets.shape}")
+    check_shape("labels", targets, states.shape[:-1], ", one for each row of hidden")
     if is_float(targets):
         raise TypeError(f"labels must be integer classes, got {targets.dtype}")
     states, matrix = (x if is_float(x) else widen(x) for x in (states, matrix))
@@ -251,7 +248,7 @@ def _check_topk_labels(labels: Any, shape: tuple[int, ...], mask: Any) -> Any:
         labels = np.where(counts[..., None] if labels.shape != rows else counts, known, 0)
     return class_numbers("labels", labels, shape[-1])
 
-# %% ../nbs/03_losses.ipynb #b9f730b8
+# %% ../nbs/03_losses.ipynb #ebb38b57
 def topk_correct(
     logits: ArrayLike,  # `(..., classes)`
     labels: ArrayLike,  # Classes `(...)`, or `(..., m)` where any of the `m` is right
@@ -271,8 +268,7 @@ def topk_correct(
     Returns:
         `{f"{prefix}top_{k}_acc": float32 0 or 1 per prediction}`
     """
-    if not isinstance(topk, Iterable):
-        raise TypeError(f"topk must be a sequence of integers such as (1, 5), got {topk!r}")
+    check_type("topk", topk, Iterable, "a sequence of integers such as (1, 5)")
     ks = tuple(check_int("each of topk", k) for k in topk)
     scores = check_logits(logits)
     mask = None if mask is None else _check_mask(mask, scores.shape[:-1])

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Mean', 'log_summary', 'TensorBoardWriter', 'load_history', 'plot_history']
 
-# %% ../nbs/03b_reporting.ipynb #fd1bb3df
+# %% ../nbs/03b_reporting.ipynb #3825d407
+import contextlib
 import functools
 import io
 import logging
@@ -21,7 +22,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from ._core.checks import check_int, named_leaves, printable, require, warn
+from ._core.checks import check_int, check_type, named_leaves, printable, require, warn
 from ._core.metrics import Means, as_floats, flat_row, host_sum, numbers_of
 from ._files.json_text import read_rows
 from ._files.paths import as_location, as_path, is_file
@@ -41,7 +42,7 @@ class Mean(NamedTuple):
     total: Any  # The sum of this step's values, as a scalar
     count: Any  # How many they were, or their weight; with 0, the total is passed over
 
-# %% ../nbs/03b_reporting.ipynb #3a53aece
+# %% ../nbs/03b_reporting.ipynb #b7197b48
 def _rows(argument: str, rows: Any) -> list[Mapping[str, Any]]:
     "A list of at least one dict."
     if isinstance(rows, Mapping | str | os.PathLike) or not isinstance(rows, Iterable):
@@ -49,8 +50,7 @@ def _rows(argument: str, rows: Any) -> list[Mapping[str, Any]]:
     if not (rows := list(rows)):
         raise ValueError(f"{argument} must hold at least one dict, got none")
     for i, row in enumerate(rows):
-        if not isinstance(row, Mapping):
-            raise TypeError(f"{argument}[{i}] must be a dict, got {type(row).__name__}")
+        check_type(f"{argument}[{i}]", row, Mapping, "a dict")
     return rows
 
 
@@ -66,7 +66,7 @@ def _summary_means(metrics: Any) -> dict[str, float]:
             means.add_sums({name: host_sum(f"metrics[{i}][{name!r}]", total)}, count)
     return means.result(empty=math.nan)
 
-# %% ../nbs/03b_reporting.ipynb #97db5da5
+# %% ../nbs/03b_reporting.ipynb #78935533
 def log_summary(
     step: int,  # The step to report under
     metrics: Iterable[Mapping[str, Any]],  # A dict of numbers or arrays for each step, all with the same names
@@ -87,8 +87,7 @@ def log_summary(
         `extra_logs` and `{"prefix/name": mean}`, on every process
     """
     step = check_int("step", step, 0)
-    if not isinstance(prefix, str):
-        raise TypeError(f"prefix must be a string, got {prefix!r}")
+    check_type("prefix", prefix, str, "a string")
     if writer is not None and not hasattr(writer, "write_scalars"):
         raise TypeError(f"writer must have a method write_scalars(step, scalars), got {type(writer).__name__}")
     extra = {} if extra_logs is None else as_floats("extra_logs", extra_logs)
@@ -105,60 +104,27 @@ def log_summary(
                 writer.flush()
     return scalars
 
-# %% ../nbs/03b_reporting.ipynb #f8496e3c
-def _event_schema() -> Any:
-    return require("tensorboardX.proto.event_pb2", "plot")
+# %% ../nbs/03b_reporting.ipynb #2a0319d8
+def _event(**fields: Any) -> Any:
+    return require("tensorboardX.proto.event_pb2", "plot").Event(wall_time=time.time(), **fields)
+
+
+def _record(event: Any) -> bytes:
+    checksum, data = require("tensorboardX.record_writer", "plot").masked_crc32c, event.SerializeToString()
+    return b"".join(part + struct.pack("<I", checksum(part)) for part in (struct.pack("<Q", len(data)), data))
 
 
 def _read_events(folder: Path) -> Iterator[Any]:
     "The events of a folder, in order. As in TensorBoard, a file ends at a record that is torn or damaged."
-    broken = require("google.protobuf.message", "plot").DecodeError
-    for path in sorted(path for path in folder.glob("*tfevents*") if is_file(path)):
-        with path.open("rb") as file:
+    broken, parse = require("google.protobuf.message", "plot").DecodeError, _event().FromString
+    for path in sorted(filter(is_file, folder.glob("*tfevents*"))):
+        with path.open("rb") as file, contextlib.suppress(broken):
             left = path.stat().st_size
             while left >= 16 and (size := struct.unpack("<QI", file.read(12))[0]) <= left - 16:
                 left -= size + 16
-                try:
-                    yield _event_schema().Event.FromString(file.read(size + 4)[:-4])
-                except broken:
-                    break
+                yield parse(file.read(size + 4)[:-4])
 
-# %% ../nbs/03b_reporting.ipynb #4aa6e628
-class _EventFile:
-    "A new file of scalars in `folder`. Each write is on disk when it returns."
-
-    def __init__(self, folder: Path) -> None:
-        self._last: dict[str, tuple[int, float]] = {}  # for each curve, the step and the value of its last point
-        for event in _read_events(folder):
-            self._follow(event)
-        now = time.time_ns()  # in the name, so that files of one second are in order too
-        name = f"events.out.tfevents.{now // 10**9}.{now % 10**9:09}.{uuid.uuid4().hex[:8]}"
-        self._records = require("tensorboardX", "plot").RecordWriter(str(folder / name))
-        self._add(file_version="brain.Event:2")
-
-    def _follow(self, event: Any) -> None:
-        if event.session_log.status == event.session_log.START:
-            self._last = {tag: (min(at, event.step - 1), value) for tag, (at, value) in self._last.items()}
-        self._last |= {value.tag: (event.step, value.simple_value) for value in event.summary.value}
-
-    def _add(self, **fields: Any) -> None:
-        event = _event_schema().Event(wall_time=time.time(), **fields)
-        self._records.write(event.SerializeToString())
-        self._follow(event)
-
-    def write(self, step: int, scalars: Mapping[str, float]) -> None:
-        if any(tag in self._last and self._last[tag][0] >= step for tag in scalars):
-            beside = {tag: value for tag, (at, value) in self._last.items() if at == step}
-            scalars = {**beside, **scalars}  # the other curves that end at this step keep their point
-            for _ in range(2):  # TensorBoard takes a folder's first START for the run's beginning, and hides nothing
-                self._add(step=step, session_log={"status": "START"})
-        self._add(step=step, summary={"value": [{"tag": tag, "simple_value": x} for tag, x in scalars.items()]})
-        self._records.flush()
-
-    def close(self) -> None:
-        self._records.close()
-
-# %% ../nbs/03b_reporting.ipynb #05983e96
+# %% ../nbs/03b_reporting.ipynb #d4c86ae4
 class TensorBoardWriter:
     """A `writer` for `fit` and `log_summary`. Look at its folder with `tensorboard --logdir`.
 
@@ -170,7 +136,8 @@ class TensorBoardWriter:
         self,
         logdir: str | os.PathLike[str],  # A local folder for one run; it is created, and the files in it are kept
     ) -> None:
-        self._file: _EventFile | None = None  # opened at the first write: a process that never writes leaves no file
+        self._file: Path | None = None  # made at the first write: a process that never writes leaves no file
+        self._last: dict[str, tuple[int, float]] = {}  # for each curve, the step and the value of its last point
         require("tensorboardX", "plot")
         self.logdir = as_path("logdir", logdir).absolute()
         self.logdir.mkdir(parents=True, exist_ok=True)
@@ -188,27 +155,40 @@ class TensorBoardWriter:
         """
         step = check_int("step", step, 0)
         numbers = as_floats("scalars", flat_row(scalars) if isinstance(scalars, Mapping) else scalars)
-        self._file = self._file or _EventFile(self.logdir)
-        self._file.write(step, numbers)
+        events = []
+        if self._file is None:
+            self._follow(_read_events(self.logdir))
+            seconds, rest = divmod(time.time_ns(), 10**9)  # in the name, so that files of one second are in order too
+            self._file = self.logdir / f"events.out.tfevents.{seconds}.{rest:09}.{uuid.uuid4().hex[:8]}"
+            events += [_event(file_version="brain.Event:2")]
+        if any(tag in self._last and self._last[tag][0] >= step for tag in numbers):
+            # TensorBoard takes a folder's first START for the run's beginning, and hides nothing.
+            events += [_event(step=step, session_log={"status": "START"})] * 2
+            # The other curves that end at this step keep their point.
+            numbers = {tag: value for tag, (at, value) in self._last.items() if at == step} | numbers
+        events += [_event(step=step, summary={"value": [{"tag": t, "simple_value": x} for t, x in numbers.items()]})]
+        with self._file.open("ab") as file:
+            file.write(b"".join(map(_record, events)))
+        self._follow(events)
+
+    def _follow(self, events: Iterable[Any]) -> None:
+        for event in events:
+            if event.session_log.status == event.session_log.START:
+                self._last = {tag: (min(at, event.step - 1), value) for tag, (at, value) in self._last.items()}
+            self._last |= {value.tag: (event.step, value.simple_value) for value in event.summary.value}
 
     def flush(self) -> None:
         "Does no harm, but is never needed: every write is flushed."
 
     def close(self) -> None:
-        "Close the file, as leaving a `with` block does. A later write starts a new one."
-        if self._file is not None:
-            self._file.close()
-            self._file = None
+        "End the file, as leaving a `with` block does. A later write starts a new one."
+        self._file, self._last = None, {}
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
         self.close()
-
-    def __del__(self) -> None:
-        if hasattr(self, "_file"):
-            self.close()
 
 # %% ../nbs/03b_reporting.ipynb #8584ae74
 def load_history(
@@ -234,19 +214,18 @@ def load_history(
         warn(f'Left out of the history: line {lines} of {printable(file)}. Each must be a JSON object with a "step".')
     return rows
 
-# %% ../nbs/03b_reporting.ipynb #0255c76c
+# %% ../nbs/03b_reporting.ipynb #3cf03448
 _Curves = dict[tuple[str, str], list[tuple[float, float]]]  # for each run and name, the steps and values
 
 
 def _panels(history: Any) -> dict[str, _Curves]:
     "The curves of each panel. Names that differ only before their last `/` share one."
-    runs = {"": ("history", history)}
-    if isinstance(history, Mapping):
-        runs = {label: (f"history[{label!r}]", rows) for label, rows in history.items()}
     panels: dict[str, _Curves] = {}
-    for label, (argument, rows) in runs.items():
-        if isinstance(history, Mapping) and isinstance(rows, list) and not rows:  # a run that has only just begun
+    several = isinstance(history, Mapping)
+    for label, rows in history.items() if several else [("", history)]:
+        if several and isinstance(rows, list) and not rows:  # a run that has only just begun
             continue
+        argument = f"history[{label!r}]" if several else "history"
         for i, row in enumerate(_rows(argument, rows)):
             numbers = numbers_of(row)
             if (step := numbers.pop("step", None)) is None:

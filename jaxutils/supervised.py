@@ -6,7 +6,7 @@
 __all__ = ['l2_loss_hk', 'hinge_loss_hk', 'bce_loss_hk', 'sce_loss_hk', 'regression_pred', 'linear_svm_classify',
            'logreg_classify', 'multiclass_classify']
 
-# %% ../nbs/03a_supervised.ipynb #e17bf6fd
+# %% ../nbs/03a_supervised.ipynb #703ff9d1
 import inspect
 from typing import Any
 
@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from ._core.checks import check_number, concrete, wide_dtype, widen
+from ._core.checks import check_number, check_type, concrete, wide_dtype, widen
 from ._core.guards import WrapCheck
 from ._core.leaves import is_too_wide
 from ._losses.logits import check_logits, class_numbers, real_array
@@ -47,11 +47,10 @@ def _run_model(model: Any, params: Any, inputs: Any) -> jax.Array:
         raise TypeError(f"model.apply must return one array, got {type(outputs).__name__}")
     return jnp.asarray(outputs.astype(np.float32) if is_too_wide(outputs) else outputs)
 
-# %% ../nbs/03a_supervised.ipynb #328d2ba0
+# %% ../nbs/03a_supervised.ipynb #555e21bf
 def _predictions_and_targets(model: Any, params: Any, batch: Any, classes: bool = False) -> tuple[jax.Array, Any]:
     "Predictions in at least float32, and one target for each (for each row of logits, with `classes`)."
-    if not isinstance(batch, tuple | list):
-        raise TypeError(f"batch must be a pair (inputs, targets), got {type(batch).__name__}")
+    check_type("batch", batch, tuple | list, "a pair (inputs, targets)")
     if len(batch) != 2:
         raise ValueError(f"batch must be a pair (inputs, targets), got {len(batch)} items")
     predictions, targets = widen(_run_model(model, params, batch[0])), real_array("targets", batch[1])

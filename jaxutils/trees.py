@@ -9,10 +9,11 @@ __all__ = ['summarize', 'num_params', 'model_flatten', 'model_concat', 'model_un
            'model_multiply_scalar', 'model_sqrt', 'model_subtract', 'model_zeros_like', 'ema', 'model_average',
            'tf1_ema']
 
-# %% ../nbs/00a_trees.ipynb #3f610e26
+# %% ../nbs/00a_trees.ipynb #9edf0c83
 import functools
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -22,7 +23,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
-from ._core.checks import Table, check_int, concrete, is_key, leaf_label, named_leaves
+from ._core.checks import Table, check_int, check_shape, check_type, concrete, is_key, leaf_label, named_leaves
 from jaxutils._core.leaves import (
     check_like,
     common_dtype,
@@ -36,19 +37,9 @@ from jaxutils._core.leaves import (
     numeric_leaves,
 )
 from ._core.meshes import unsharded
-from jaxutils.arithmetic import (  # noqa: F401
-    global_l2_norm_sq,
-    global_norm,
-    model_add,
-    model_add_scalar,
-    model_divide,
-    model_multiply,
-    model_multiply_scalar,
-    model_sqrt,
-    model_subtract,
-    model_zeros_like,
-)
-from .averages import ema, model_average, tf1_ema  # noqa: F401
+from ._core.rows import count_rows
+from .arithmetic import *  # noqa: F403
+from .averages import *  # noqa: F403
 
 # %% ../nbs/00a_trees.ipynb #75f13ad6
 _all_ = [
@@ -115,14 +106,14 @@ def num_params(
     """
     return sum(map(math.prod, leaf_shapes("tensor_struct", tensor_struct)))
 
-# %% ../nbs/00a_trees.ipynb #b22f46ba
+# %% ../nbs/00a_trees.ipynb #67874449
 def _lost_integer(values: np.ndarray, dtype: np.dtype) -> Any:
-    "The first of these whole numbers that `dtype` cannot hold exactly, or `None`."
+    "The first of these numbers whose nearest integer `dtype` cannot hold exactly, or `None`."
+    values = np.round(values.real.astype(np.float64)) if is_inexact(values.dtype) else values
     with np.errstate(all="ignore"):
         held = values.astype(dtype)
         held = held.real.astype(np.float64) if is_inexact(dtype) else held
-        exact = (held == values) & (held.astype(values.dtype) == values)
-    return None if exact.all() else values[~exact][0]
+        return next(iter(values[(held != values) | (held.astype(values.dtype) != values)]), None)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -181,7 +172,7 @@ def _cut(start: Any, outline: jax.Array, vector: jax.Array) -> jax.Array:
         outline.dtype
     )
 
-# %% ../nbs/00a_trees.ipynb #99a12e1b
+# %% ../nbs/00a_trees.ipynb #11524792
 def model_unflatten(
     flat_vec: ArrayLike,  # A vector with one entry for each value of the template
     params_template: Any,  # A tree of arrays or `jax.ShapeDtypeStruct`s; its values are not read
@@ -200,17 +191,14 @@ def model_unflatten(
     [vector], _ = numeric_leaves("flat_vec", flat_vec)
     shapes, (likes, structure) = leaf_shapes("params_template", params_template), jax.tree.flatten(params_template)
     ends = (0, *itertools.accumulate(map(math.prod, shapes)))
-    if vector.shape != (ends[-1],):
-        raise ValueError(f"flat_vec must have shape ({ends[-1]},) to fill params_template, got {vector.shape}")
+    check_shape("flat_vec", vector, (ends[-1],), " to fill params_template")
     for i, like in enumerate(likes):
         if is_key(like) or not ((dtype := leaf_dtype(like)) == np.bool_ or jnp.issubdtype(dtype, jnp.number)):
             raise TypeError(f"{label_at('params_template', structure, i)} must hold numbers, got {like.dtype}")
-        if jnp.issubdtype(dtype, jnp.integer) and (known := concrete(vector)) is not None:
-            piece = known[ends[i] : ends[i + 1]]
-            whole = np.round(piece.real.astype(np.float64)) if is_inexact(piece.dtype) else piece
-            if (lost := _lost_integer(whole, dtype)) is not None:
-                label = label_at("params_template", structure, i)
-                raise ValueError(f"flat_vec holds {lost} for {label}, which its dtype {dtype} cannot hold")
+        known = concrete(vector) if jnp.issubdtype(dtype, jnp.integer) else None
+        if known is not None and (lost := _lost_integer(known[ends[i] : ends[i + 1]], dtype)) is not None:
+            label = label_at("params_template", structure, i)
+            raise ValueError(f"flat_vec holds {lost} for {label}, which its dtype {dtype} cannot hold")
     outlines = [np.zeros((0, *shape), leaf_dtype(like)) for shape, like in zip(shapes, likes, strict=True)]
     return jax.tree.unflatten(structure, _cut(ends[:-1], outlines, vector=unsharded(jnp.asarray(vector))))
 
@@ -271,21 +259,18 @@ def npify(
 
     return jax.tree.unflatten(jax.tree.structure(tree), itertools.starmap(copy, named_leaves(tree)))
 
-# %% ../nbs/00a_trees.ipynb #d903fddd
+# %% ../nbs/00a_trees.ipynb #829d523a
 def _check_sep(sep: Any) -> None:
-    if not isinstance(sep, str):
-        raise TypeError(f"sep must be a string, got {sep!r}")
+    check_type("sep", sep, str, "a string")
     if not sep:
         raise ValueError("sep must have at least one character, got ''")
 
 
 def _check_paths(argument: str, paths: Sequence[str], sep: str) -> None:
     "Refuse a path that repeats, or is both a leaf and a branch."
-    seen: set[str] = set()
-    for path in paths:
-        if path in seen:
-            raise ValueError(f"{argument} has the path {path!r} twice")
-        seen.add(path)
+    seen = Counter(paths)
+    if twice := [path for path in seen if seen[path] > 1]:
+        raise ValueError(f"{argument} has the path {twice[0]!r} twice")
     for path in paths:
         for branch in itertools.accumulate(path.split(sep)[:-1], lambda start, part: start + sep + part):
             if branch in seen:
@@ -340,7 +325,7 @@ def recover_tree(
         functools.reduce(lambda node, name: node.setdefault(name, {}), branches, tree)[last] = leaf
     return tree
 
-# %% ../nbs/00a_trees.ipynb #842bc947
+# %% ../nbs/00a_trees.ipynb #6acfbadf
 def flatten_haiku_tree(
     haiku_dict: Mapping[str, Mapping[str, Any]],  # `{module: {name: value}}`
 ) -> dict[str, Any]:  # `{"module.name": value}`
@@ -352,19 +337,16 @@ def flatten_haiku_tree(
     Returns:
         `{"module.name": value}`
     """
-    if not isinstance(haiku_dict, Mapping):
-        raise TypeError(f"haiku_dict must be a dict of modules, got {type(haiku_dict).__name__}")
-    flat: dict[str, Any] = {}
-    sources: dict[str, str] = {}
+    check_type("haiku_dict", haiku_dict, Mapping, "a dict of modules")
+    found: dict[str, tuple[str, Any]] = {}
     for module, entries in haiku_dict.items():
         if not isinstance(module, str) or not isinstance(entries, Mapping):
             raise TypeError(f"haiku_dict must map module names to dicts, got {module!r}: {type(entries).__name__}")
         for name, value in entries.items():
-            path = f"{module.replace('/~/', '.').replace('/', '.')}.{name}"
-            if path in flat:
-                raise ValueError(f"haiku_dict's modules {sources[path]!r} and {module!r} both give the name {path!r}")
-            flat[path], sources[path] = value, module
-    return flat
+            if (path := f"{module.replace('/~/', '.').replace('/', '.')}.{name}") in found:
+                raise ValueError(f"haiku_dict's modules {found[path][0]!r} and {module!r} both give the name {path!r}")
+            found[path] = module, value
+    return {path: value for path, (_, value) in found.items()}
 
 # %% ../nbs/00a_trees.ipynb #24c9b9c7
 def stack_trees(
@@ -390,7 +372,7 @@ def stack_trees(
             raise ValueError(f"{leaf_label('trees', name)} is uint32 in some and signed in others, so it could wrap")
     return jax.tree.unflatten(jax.tree.structure(members[0]), map(jnp.stack, zip(*rows, strict=True)))
 
-# %% ../nbs/00a_trees.ipynb #f01e0d5d
+# %% ../nbs/00a_trees.ipynb #d0648c8a
 def unstack_tree(
     tree: Any,  # A tree of arrays that share their first axis
 ) -> list[Any]:  # One tree for each index of that axis
@@ -402,15 +384,9 @@ def unstack_tree(
     Returns:
         One tree for each index of that axis
     """
-    shapes, structure = leaf_shapes("tree", tree), jax.tree.structure(tree)
-    if not shapes:
-        raise ValueError("tree must have at least one leaf, got none")
-    for i, shape in enumerate(shapes):
-        if not shape or shape[0] != shapes[0][0]:
-            size = f" of {shapes[0][0]}, as the first leaf has" if i else ""
-            raise ValueError(f"{label_at('tree', structure, i)} must have a first axis{size}, got shape {shape}")
+    several = jax.tree.structure([0] * count_rows(tree, "tree"))
     rows = jax.tree.map(lambda leaf: list(unsharded(leaf, axis=0)), tree)
-    return jax.tree.transpose(structure, jax.tree.structure([0] * shapes[0][0]), rows)
+    return jax.tree.transpose(jax.tree.structure(tree), several, rows)
 
 # %% ../nbs/00a_trees.ipynb #3dc5a27b
 def split_tree(

@@ -108,6 +108,18 @@ def test_tensorboard_shows_each_step_once(tmp_path, writes, hidden, reopened):
     assert shown(tmp_path) == sorted((step, name, i) for i, (step, name) in enumerate(writes) if i not in hidden)
 
 
+def test_records_are_framed_as_tensorboardx_frames_them(tmp_path):
+    from tensorboardX import RecordWriter
+
+    ju.TensorBoardWriter(tmp_path).write_scalars(3, {"loss": 1.5})
+    (ours,) = tmp_path.iterdir()
+    theirs = RecordWriter(str(tmp_path / "theirs"))
+    for event in read_events(tmp_path):
+        theirs.write(event.SerializeToString())
+    theirs.close()
+    assert b"loss" in ours.read_bytes() == (tmp_path / "theirs").read_bytes()
+
+
 def test_a_writer_resumes_after_torn_and_foreign_files(tmp_path):
     from tensorboardX import SummaryWriter
 

@@ -217,8 +217,8 @@ REFUSED = [  # the call, the error and a part of its message
     (lambda: ju.recover_tree(["a", "b"], [1]), ValueError, "each of the 2 keys, got 1"),
     (lambda: ju.recover_tree(["a"], [1], sep=""), ValueError, "sep"),
     (lambda: ju.stack_trees([]), ValueError, "at least one tree"),
-    (lambda: ju.unstack_tree({"a": ONE, "b": jnp.ones(2)}), ValueError, "leaf 'b' must have a first axis of 1"),
-    (lambda: ju.unstack_tree({"a": 1.0}), ValueError, "leaf 'a' must have a first axis"),
+    (lambda: ju.unstack_tree({"a": ONE, "b": jnp.ones(2)}), ValueError, "leaf 'b' has 2 rows, but"),
+    (lambda: ju.unstack_tree({"a": ONE[0]}), ValueError, "leaf 'a' must have a first axis"),
 ]
 
 

@@ -116,20 +116,22 @@ def difference_report(heading: str, problems: Sequence[tuple[str, str]], most: i
     lines += [f"and {len(problems) - len(lines)} more"] if len(lines) < len(problems) else []
     return "\n  ".join(map(printable, [f"{heading}:", *lines]))
 
-# %% ../../nbs/internals/core/2_leaves.ipynb #aa6dc161
-def check_like(tree: Any, argument: str, like: Any, like_argument: str, broadcast: bool = False) -> None:
+# %% ../../nbs/internals/core/2_leaves.ipynb #9cfe75d5
+def check_like(
+    tree: Any, argument: str, like: Any, like_argument: str, broadcast: bool = False, hint: str = ""
+) -> None:
     "Refuse a `tree` whose structure or shapes are not those of `like`. With `broadcast`, a leaf may stretch to fit."
     (leaves, structure), (wanted, expected) = jax.tree.flatten(tree), jax.tree.flatten(like)
     if structure != expected:  # type: ignore[operator]
         ours, theirs = set(_leaf_names(expected)), set(_leaf_names(structure))
         odd = [(name, f"only {like_argument if name in ours else argument} has it") for name in sorted(ours ^ theirs)]
         odd = odd or [("", f"expected {expected}, got {structure}")]  # the same leaves, in other containers
-        raise ValueError(difference_report(f"{argument} must have the structure of {like_argument}", odd, most=10))
+        raise ValueError(difference_report(f"{argument} must have the structure of {like_argument}", odd, 10) + hint)
     shapes = enumerate(zip(map(np.shape, wanted), map(np.shape, leaves), strict=True))
     if wrong := [(i, x, y) for i, (x, y) in shapes if x != y and not (broadcast and (fits(x, y) or fits(y, x)))]:
         names, heading = _leaf_names(structure), f"{argument} must have the shapes of {like_argument}"
         odd = [(names[i], f"expected shape {x}, got {y}") for i, x, y in wrong]
-        raise ValueError(difference_report(heading + ", or broadcast to them" * broadcast, odd, most=10))
+        raise ValueError(difference_report(heading + ", or broadcast to them" * broadcast, odd, 10) + hint)
 
 
 def fits(small: tuple[int, ...], large: tuple[int, ...]) -> bool:

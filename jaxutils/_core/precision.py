@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['UNROUNDED', 'is_narrow', 'wide_grad', 'cast_loss', 'with_full_range', 'unrounded', 'spacing_at']
 
-# %% ../../nbs/internals/core/8_precision.ipynb #e514bf97
+# %% ../../nbs/internals/core/8_precision.ipynb #360cc261
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,24 +14,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from . import jaxprs
 from .checks import is_float, widen
 from .guards import ONLY_EAGER
-from jaxutils._core.jaxprs import (
-    CALL_PRIMITIVES,
-    Eqn,
-    Jaxpr,
-    cast_equation,
-    inner_jaxprs,
-    is_variable,
-    map_bodies,
-    retyped,
-    scan_counts,
-    trace_call,
-    with_variables,
-)
+from .jaxprs import Eqn, Jaxpr, cast_equation, is_variable, map_bodies, retyped
 from .leaves import joined
 
-# %% ../../nbs/internals/core/8_precision.ipynb #f76dba10
+# %% ../../nbs/internals/core/8_precision.ipynb #969dda75
 def is_narrow(x: Any) -> bool:
     "Whether `x` holds floats of fewer than 32 bits."
     return hasattr(x, "dtype") and is_float(x) and x.dtype.itemsize < 4
@@ -59,17 +48,17 @@ class _Twins(dict):
         "Add `eqn`, with the operands and results in these places in float32."
         inputs = [self.read(eqn, atom) if i in operands else atom for i, atom in enumerate(eqn.invars)]
         new = {eqn.outvars[i]: retyped(eqn.outvars[i], jnp.float32) for i in results}
-        self.eqns.append(with_variables(eqn, inputs, [new.get(var, var) for var in eqn.outvars]))
+        self.eqns.append(jaxprs.with_variables(eqn, inputs, [new.get(var, var) for var in eqn.outvars]))
         self.eqns += [cast_equation(eqn, twin, var) for var, twin in new.items()]
         self.update(new)
 
-# %% ../../nbs/internals/core/8_precision.ipynb #7a6c9339
+# %% ../../nbs/internals/core/8_precision.ipynb #2b2903ef
 _SUMS = {"scatter-add", "reduce_sum", "add_any", "cumsum", "reduce_window_sum", "psum", "psum_invariant"}
 
 
 def _carried(scan: Eqn) -> tuple[list[int], list[int]]:
     "The places of a scan's half-precision carries among its operands, and among its results."
-    consts, carries = scan_counts(scan)
+    consts, carries = jaxprs.scan_counts(scan)
     results = _halves(scan.outvars[:carries])
     return [consts + i for i in results], results
 
@@ -80,7 +69,7 @@ def _handed_on(call: Eqn, twins: _Twins) -> tuple[list[int], list[int]]:
     shapes = {getattr(call.invars[i].aval, "shape", ()) for i in operands}
     return operands, [i for i in _halves(call.outvars) if getattr(call.outvars[i].aval, "shape", None) in shapes]
 
-# %% ../../nbs/internals/core/8_precision.ipynb #565bf931
+# %% ../../nbs/internals/core/8_precision.ipynb #667c2136
 def _with_wide_sums(jaxpr: Jaxpr, owner: Any = None, taken: Sequence[int] = (), returned: Sequence[int] = ()) -> Jaxpr:
     "`jaxpr` with its sums in float32. In a loop, so are the sums that it has `taken` from `owner`, and `returned`."
     twins = _Twins()
@@ -92,7 +81,7 @@ def _with_wide_sums(jaxpr: Jaxpr, owner: Any = None, taken: Sequence[int] = (), 
             twins.widen(eqn, _halves(eqn.invars), _halves(eqn.outvars))
         elif name == "convert_element_type" and of_a_sum:
             twins.widen(eqn, [0], [])
-        elif name == "scan" or ((name in CALL_PRIMITIVES or name == "cond") and of_a_sum and taken):
+        elif name == "scan" or ((name in jaxprs.CALL_PRIMITIVES or name == "cond") and of_a_sum and taken):
             operands, results = _carried(eqn) if name == "scan" else _handed_on(eqn, twins)
             inside = [i - (name == "cond") for i in operands]  # a branch does not get the index
             edit = functools.partial(_with_wide_sums, owner=eqn, taken=inside, returned=results)
@@ -121,10 +110,10 @@ def _search(backward: Callable[[jax.Array], Any], like: Any) -> tuple[Any, jax.A
     zero = largest(zeros := jax.tree.map(jnp.zeros_like, like))  # under `shard_map`, it varies as the gradient does
     return jax.lax.while_loop(lambda carry: carry[2] > 0, attempt, (zeros, zero + 2.0**14, zero + 1))[:2]
 
-# %% ../../nbs/internals/core/8_precision.ipynb #22c2b8be
+# %% ../../nbs/internals/core/8_precision.ipynb #c0d11524
 def _uses_float16(jaxpr: Jaxpr) -> bool:
     made = any(getattr(var.aval, "dtype", None) == jnp.float16 for eqn in jaxpr.eqns for var in eqn.outvars)
-    return made or any(_uses_float16(body) for eqn in jaxpr.eqns for body in inner_jaxprs(eqn))
+    return made or any(_uses_float16(body) for eqn in jaxpr.eqns for body in jaxprs.inner_jaxprs(eqn))
 
 
 def _scaled_backward(jaxpr: Jaxpr, residuals: list[Any], one: jax.Array, like: list[Any]) -> list[Any]:
@@ -145,13 +134,13 @@ def _scaled_backward(jaxpr: Jaxpr, residuals: list[Any], one: jax.Array, like: l
     grads, scale = search(residuals, one, like)
     return [(widen(g) / scale).astype(g.dtype) for g in grads]
 
-# %% ../../nbs/internals/core/8_precision.ipynb #631bc5ca
+# %% ../../nbs/internals/core/8_precision.ipynb #9ed48ffe
 def wide_grad(fn: Callable[[Any], tuple[Any, Any]], params: Any, scaled: bool = False) -> tuple[Any, Any]:
     "`jax.grad(fn, has_aux=True)(params)`, with its sums in at least float32 and, if asked, float16 `scaled`."
     value, backward, aux = jax.vjp(fn, params, has_aux=True)
     one, (leaves, structure) = jnp.ones_like(value), jax.tree.flatten(params)
     try:
-        jaxpr, residuals, _ = trace_call(backward, one)
+        jaxpr, residuals, _ = jaxprs.trace_call(backward, one)
     except ONLY_EAGER:
         return backward(one)[0], aux
     if scaled and _uses_float16(jaxpr):

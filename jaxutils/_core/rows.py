@@ -6,7 +6,7 @@
 __all__ = ['leaf_rows', 'count_rows', 'Padded', 'Grouped', 'per_row', 'one_mask', 'fill_padding', 'unpad', 'split_rows', 'Loss',
            'Gradient', 'checked_loss', 'loss_sums', 'weighted_means', 'check_params', 'check_optimizer']
 
-# %% ../../nbs/internals/core/4_rows.ipynb #e6fbc57b
+# %% ../../nbs/internals/core/4_rows.ipynb #4f064989
 import functools
 import math
 from collections.abc import Callable, Mapping
@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from .checks import concrete, has_dtype, is_key, leaf_label, named_leaves, widen
+from .checks import check_shape, concrete, has_dtype, is_key, leaf_label, named_leaves, widen
 from .meshes import explicit_mesh, on_auto_axes
 
 # %% ../../nbs/internals/core/4_rows.ipynb #8847bd91
@@ -66,7 +66,7 @@ class Grouped(NamedTuple):
     batch: Any  # Arrays of shape `(users, max_rows, ...)`
     mask: Any  # Booleans of shape `(users, max_rows)`, true for a real row
 
-# %% ../../nbs/internals/core/4_rows.ipynb #ea622b9e
+# %% ../../nbs/internals/core/4_rows.ipynb #57f3da75
 def per_row(mask: Any, x: Any) -> jax.Array:
     "`mask`, whose axes are the first of `x`, shaped to broadcast against it."
     return jnp.expand_dims(mask, range(np.ndim(mask), len(x.shape)))
@@ -75,17 +75,17 @@ def per_row(mask: Any, x: Any) -> jax.Array:
 def one_mask(batch: Padded | Grouped) -> Any:
     "The same rows in one `Padded` or `Grouped`, with a boolean mask that fits them."
     size, mask = count_rows(batch.batch), jnp.asarray(batch.mask).astype(bool)
-    if isinstance(batch, Grouped):
-        if isinstance(batch.batch, Padded | Grouped):
-            raise TypeError(f"A Grouped batch must hold plain arrays, got {type(batch.batch).__name__}")
-        for name, x in named_leaves(batch.batch):
-            if mask.ndim != 2 or x.shape[:2] != mask.shape:
-                raise ValueError(
-                    f"A Grouped batch needs a mask of shape (users, max_rows), and leaves that begin with that shape: "
-                    f"got {mask.shape} for the mask and {x.shape} for {leaf_label('batch', name)}"
-                )
-    elif mask.shape != (size,):
-        raise ValueError(f"mask must have one entry for each row of the batch, shape ({size},), got {mask.shape}")
+    if not isinstance(batch, Grouped):
+        check_shape("mask", mask, (size,))
+    elif isinstance(batch.batch, Padded | Grouped):
+        raise TypeError(f"A Grouped batch must hold plain arrays, got {type(batch.batch).__name__}")
+    elif odd := [
+        (name, x.shape) for name, x in named_leaves(batch.batch) if mask.ndim != 2 or x.shape[:2] != mask.shape
+    ]:
+        raise ValueError(
+            f"A Grouped batch needs a mask of shape (users, max_rows), and leaves that begin with that shape: "
+            f"got {mask.shape} for the mask and {odd[0][1]} for {leaf_label('batch', odd[0][0])}"
+        )
     if not isinstance(batch.batch, Padded | Grouped):
         return batch._replace(mask=mask)
     inner = one_mask(batch.batch)

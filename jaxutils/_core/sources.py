@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['as_numpy', 'is_source', 'row_reader', 'Units']
 
-# %% ../../nbs/internals/core/5_sources.ipynb #f2a9d138
+# %% ../../nbs/internals/core/5_sources.ipynb #b2dbf19c
 import numbers
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .checks import check_int, is_key
+from .checks import check_int, check_shape, is_key
 from .leaves import check_like
 from .meshes import on_auto_axes
 from .rows import Grouped, Padded, count_rows
@@ -48,7 +48,7 @@ def _leaf_reader(x: Any) -> Callable[[np.ndarray], Any]:
 
     return read
 
-# %% ../../nbs/internals/core/5_sources.ipynb #4eb2f4bb
+# %% ../../nbs/internals/core/5_sources.ipynb #1d0d1877
 def is_source(data: Any) -> bool:
     "Whether `data` gives one example at a time, and is neither an array nor a tree of them."
     indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__") and not isinstance(data, Mapping | str | bytes)
@@ -60,11 +60,9 @@ def _read_examples(source: Any, rows: np.ndarray) -> Any:
     "These examples of `source`, stacked. Each is read once, and copied, since a source may reuse its buffer."
     distinct, places = np.unique(rows, return_inverse=True)
     examples = [jax.tree.map(lambda x: np.array(as_numpy(x)), source[row]) for row in distinct.tolist()]
-    for row, example in zip(distinct[1:], examples[1:], strict=True):
-        try:
-            check_like(example, f"data[{row}]", examples[0], f"data[{distinct[0]}]")
-        except ValueError as error:
-            raise ValueError(f"{error}\nIf examples differ in length, pad them to one length, as arrays.") from None
+    hint = "\nIf examples differ in length, pad them to one length, as arrays."
+    for row, example in zip(distinct, examples, strict=True):
+        check_like(example, f"data[{row}]", examples[0], f"data[{distinct[0]}]", hint=hint)
     return jax.tree.map(lambda *leaves: np.stack(leaves)[places.reshape(rows.shape)], *examples)
 
 
@@ -76,12 +74,11 @@ def row_reader(data: Any) -> Callable[[np.ndarray], Any]:
     readers = [_leaf_reader(x) for x in leaves]
     return lambda rows: jax.tree.unflatten(structure, [read(rows) for read in readers])
 
-# %% ../../nbs/internals/core/5_sources.ipynb #2975c456
+# %% ../../nbs/internals/core/5_sources.ipynb #6fbf7091
 def _owners(users: Any, rows: int) -> np.ndarray:
     "Each row's user as a number from 0, in the sorted order of the ids."
     ids = np.asarray(users)
-    if ids.shape != (rows,):
-        raise ValueError(f"users must name the owner of each row of data, shape ({rows},), got {ids.shape}")
+    check_shape("users, the owner of each row of data,", ids, (rows,))
     # NumPy makes text of a list with a string in it, so a list's entries are judged as they came.
     entries = users if isinstance(users, list | tuple) else ids if ids.dtype.kind in "OT" else ids[:1]
     kinds = set(map(type, entries))
