@@ -27,6 +27,12 @@ def test_import_keeps_kinds_and_shardings():
     assert jax.jit(ju.import_weights)({"w": jnp.zeros(2)}, {"w": jnp.ones(2, int)})["w"].tolist() == [1, 1]
 
 
+def test_import_under_jit_pins_no_device_that_like_did_not():
+    rows, like = jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices()), ("x",)), jax.P("x")), jnp.zeros(4)
+    found = jax.jit(lambda theirs: ju.import_weights(like, theirs))(jax.device_put(np.ones(4), rows))
+    assert found.sharding == rows
+
+
 def test_import_into_shapes_traced_on_a_mesh():
     rows = jax.NamedSharding(jax.make_mesh((2,), ("x",)), jax.P("x"))
     like = jax.eval_shape(lambda w: {"w": w}, jax.device_put(np.zeros(2), rows))

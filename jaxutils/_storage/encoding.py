@@ -300,7 +300,7 @@ def _weaken(value: np.ndarray) -> Any:
     zeros = jnp.full(value.shape, np.zeros((), value.dtype).item())
     return zeros.at[...].set(value) if zeros.dtype == value.dtype else value
 
-# %% ../../nbs/internals/storage/3_encoding.ipynb #67ad7e63
+# %% ../../nbs/internals/storage/3_encoding.ipynb #f61091ae
 def place_like(likes: list[Any], value_of: Callable[[int], Any]) -> list[Any]:
     "`value_of(i)` as the kind of leaf that `likes[i]` is, and on its devices. It must have the right dtype."
     leaves, sizes = [], {}
@@ -313,12 +313,12 @@ def place_like(likes: list[Any], value_of: Callable[[int], Any]) -> list[Any]:
         else:
             leaf = leaf.item() if isinstance(leaf := value_of(i), _ARRAYS) else leaf
         leaves.append(leaf)
-    default = sharding_of(jax.device_put(np.int32(0))) if sizes else None
+    default = sharding_of(jax.device_put(np.int32(0))) if sizes else None  # `None` under `jit` too
     for batch in in_groups(sizes, sizes.__getitem__, max(2**20, sum(sizes.values()) // 16)):
         values, targets = [], []
         for i in batch:
             target = sharding_of(likes[i])
-            free = target is None or (not getattr(likes[i], "committed", True) and target == default)
+            free = target is None or (not getattr(likes[i], "committed", True) and default in (None, target))
             # Given the hosts' copies, `device_put` would send them round to compare them.
             values.append(value_of(i) if free or target.is_fully_addressable else put(value_of(i), target))
             targets.append(None if free else target)

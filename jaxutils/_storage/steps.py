@@ -73,7 +73,7 @@ def find_steps(location: Location) -> tuple[Location, list[int]] | None:
             return directory, steps
     return (location / "checkpoints", []) if is_file(location / "metrics.jsonl") else None
 
-# %% ../../nbs/internals/storage/6_steps.ipynb #f8061328
+# %% ../../nbs/internals/storage/6_steps.ipynb #6b6343da
 def tidy_step(folder: Location, replaced: bool = False) -> None:
     "Remove what killed or replaced saves left, and the folder if that empties it. On any error, leave the rest."
     with suppress(OSError, ValueError):
@@ -91,8 +91,10 @@ def tidy_step(folder: Location, replaced: bool = False) -> None:
             if isinstance(path, Url):
                 for name in path.files():
                     (path / name).unlink()
+            elif path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
             else:
-                shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink(missing_ok=True)
+                path.unlink(missing_ok=True)
         if not any(folder.iterdir()):
             folder.rmdir()
 
