@@ -9,7 +9,7 @@ __all__ = ['summarize', 'num_params', 'model_flatten', 'model_concat', 'model_un
            'model_multiply_scalar', 'model_sqrt', 'model_subtract', 'model_zeros_like', 'ema', 'model_average',
            'tf1_ema']
 
-# %% ../nbs/00a_trees.ipynb #9edf0c83
+# %% ../nbs/00a_trees.ipynb #0865cf64
 import functools
 import itertools
 import math
@@ -35,6 +35,7 @@ from jaxutils._core.leaves import (
     leaf_shapes,
     leafwise,
     numeric_leaves,
+    runs_of,
 )
 from ._core.meshes import unsharded
 from ._core.rows import count_rows
@@ -106,7 +107,7 @@ def num_params(
     """
     return sum(map(math.prod, leaf_shapes("tensor_struct", tensor_struct)))
 
-# %% ../nbs/00a_trees.ipynb #67874449
+# %% ../nbs/00a_trees.ipynb #6c70dbf6
 def _lost_integer(values: np.ndarray, dtype: np.dtype) -> Any:
     "The first of these numbers whose nearest integer `dtype` cannot hold exactly, or `None`."
     values = np.round(values.real.astype(np.float64)) if is_inexact(values.dtype) else values
@@ -132,6 +133,8 @@ def _to_vector(argument: str, tree: Any) -> jax.Array:
         if known is not None and (lost := _lost_integer(known, dtype)) is not None:
             label = label_at(argument, structure, i)
             raise ValueError(f"{label} holds {lost}, which a vector of {dtype} cannot hold exactly")
+    if len(runs := runs_of(leaves)) > 8:  # small leaves are joined first, since one long concatenation compiles badly
+        leaves = [x for run in runs for x in (run if sum(map(np.size, run)) > 2**20 else [_join(run, dtype)])]
     return _join(leaves, dtype)
 
 # %% ../nbs/00a_trees.ipynb #93f4306b
@@ -172,7 +175,7 @@ def _cut(start: Any, outline: jax.Array, vector: jax.Array) -> jax.Array:
         outline.dtype
     )
 
-# %% ../nbs/00a_trees.ipynb #11524792
+# %% ../nbs/00a_trees.ipynb #69142c65
 def model_unflatten(
     flat_vec: ArrayLike,  # A vector with one entry for each value of the template
     params_template: Any,  # A tree of arrays or `jax.ShapeDtypeStruct`s; its values are not read
@@ -200,7 +203,8 @@ def model_unflatten(
             label = label_at("params_template", structure, i)
             raise ValueError(f"flat_vec holds {lost} for {label}, which its dtype {dtype} cannot hold")
     outlines = [np.zeros((0, *shape), leaf_dtype(like)) for shape, like in zip(shapes, likes, strict=True)]
-    return jax.tree.unflatten(structure, _cut(ends[:-1], outlines, vector=unsharded(jnp.asarray(vector))))
+    starts = list(np.array(ends[:-1], jax.dtypes.canonicalize_dtype(np.uint64)))
+    return jax.tree.unflatten(structure, _cut(starts, outlines, vector=unsharded(jnp.asarray(vector))))
 
 # %% ../nbs/00a_trees.ipynb #5ed696fd
 def _recast(tree: Any, old: Any, new: Any) -> Any:

@@ -15,6 +15,7 @@ from line_fitting import DATA, compilations, loss_fn
 
 import jaxutils as ju
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
 PARAMS = {"w": np.ones(8, np.float32), "b": 0.5}
 
 
@@ -122,7 +123,7 @@ def test_memory_does_not_grow_with_the_batches():
     assert alive[-1] <= alive[10]
 
 
-@pytest.mark.parametrize("shape", [None, (4,)])
+@pytest.mark.parametrize("shape", [None, pytest.param((4,), marks=pytest.mark.slow)])
 def test_predict_keeps_the_order_and_drops_the_padding(shape):
     x, mesh = np.arange(12, dtype=np.float32), shape and jax.make_mesh(shape, ("data",))
     users = ju.Grouped(x.reshape(6, 2), (x % 3 > 0).reshape(6, 2))
@@ -132,7 +133,9 @@ def test_predict_keeps_the_order_and_drops_the_padding(shape):
         assert ju.evaluate(lambda p, x, key: x, None, data, 5, mesh=mesh)["loss"] == pytest.approx(rows.mean())
 
 
-@pytest.mark.parametrize("kind", [None, jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+@pytest.mark.parametrize(
+    "kind", [None, pytest.param(jax.sharding.AxisType.Auto, marks=pytest.mark.slow), jax.sharding.AxisType.Explicit]
+)
 def test_the_function_sees_no_filler(kind):
     x, mesh = np.arange(12, dtype=np.float32), kind and jax.make_mesh((4,), ("data",), (kind,))
     users = ju.Grouped(x.reshape(4, 3), x.reshape(4, 3) != 5)
@@ -152,7 +155,9 @@ def test_a_draw_is_a_padded_batch():
     rows, mask = draw
     for data in (draw, iter([draw])):
         assert ju.predict(lambda p, x, key: x, None, data).tolist() == rows[np.asarray(mask)].tolist()
-    assert ju.mean_grad(lambda w, x, key: w * x)(1.0, draw, None).grads == pytest.approx(rows[np.asarray(mask)].mean())
+    assert jax.jit(ju.mean_grad(lambda w, x, key: w * x))(1.0, draw, None).grads == pytest.approx(
+        rows[np.asarray(mask)].mean()
+    )
 
 
 def test_no_real_row_gives_no_predictions():

@@ -9,14 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxutils as ju
 
 KEY = jax.random.key(0)
-FLOATS = [jnp.float8_e4m3fn, jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64]
+
+
+def slow(*case):
+    return pytest.param(*case, marks=pytest.mark.slow)
 
 
 def token_problem(size, seed=0):
@@ -47,9 +50,7 @@ def spoil(batch, mask):
     return ju.Padded(batch | {name: np.where(mask[:, None], batch[name], np.nan) for name in ("y", "w")}, mask)
 
 
-@settings(max_examples=12)
-@given(st.lists(st.booleans(), min_size=1, max_size=11), st.integers(1, 13), st.booleans(), st.integers(0, 1000))
-def test_microbatching_changes_no_gradient(mask, microbatches, padded, seed):
+def assert_the_split_changes_nothing(mask, microbatches, padded, seed):
     mask = np.array(mask) | (not padded)
     params, batch = token_problem(len(mask), seed)
     grad_fn = jax.jit(ju.mean_grad(token_loss, microbatches=microbatches))
@@ -57,17 +58,30 @@ def test_microbatching_changes_no_gradient(mask, microbatches, padded, seed):
     chex.assert_trees_all_close(found, by_definition(params, batch, mask), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize(("microbatches", "padded"), [(1, True), (3, True), (13, False)])
+@pytest.mark.usefixtures("quick_compile")
+def test_microbatching_changes_no_gradient(microbatches, padded):
+    assert_the_split_changes_nothing([False, False, False, True, True, False, True, True], microbatches, padded, 0)
+
+
+@pytest.mark.slow
+@given(st.lists(st.booleans(), min_size=1, max_size=11), st.integers(1, 13), st.booleans(), st.integers(0, 1000))
+def test_nor_does_any_other_split(mask, microbatches, padded, seed):
+    assert_the_split_changes_nothing(mask, microbatches, padded, seed)
+
+
 @pytest.mark.parametrize(
     ("kind", "microbatches", "how"),
     [
-        (AxisType.Auto, 1, "jit"),
-        (AxisType.Auto, 2, "eager"),
+        slow(AxisType.Auto, 1, "jit"),
+        slow(AxisType.Auto, 2, "eager"),
         (AxisType.Auto, 3, "set_mesh"),
         (AxisType.Explicit, 1, "eager"),
         (AxisType.Explicit, 2, "set_mesh"),
-        (AxisType.Explicit, 3, "jit"),
+        slow(AxisType.Explicit, 3, "jit"),
     ],
 )
+@pytest.mark.usefixtures("quick_compile")
 def test_a_mesh_changes_no_gradient(kind, microbatches, how):
     mesh = jax.make_mesh((2, 2), ("data", "model"), (kind, kind))
     params, batch = token_problem(8)
@@ -83,8 +97,10 @@ def test_a_mesh_changes_no_gradient(kind, microbatches, how):
         assert all(found.grads[name].sharding.is_equivalent_to(x.sharding, 2) for name, x in sharded.items())
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize("microbatches", [1, 4])
+@pytest.mark.parametrize(
+    ("kind", "microbatches"),
+    [(AxisType.Auto, 4), (AxisType.Explicit, 4), slow(AxisType.Auto, 1), slow(AxisType.Explicit, 1)],
+)
 def test_devices_share_the_work_of_each_microbatch(kind, microbatches):
     grad_fn = jax.jit(ju.mean_grad(lambda w, x, key: jnp.tanh(x @ w), microbatches=microbatches))
     w, x = np.ones((64, 64), np.float32), np.ones((256, 64), np.float32)
@@ -93,7 +109,8 @@ def test_devices_share_the_work_of_each_microbatch(kind, microbatches):
     assert shared < 0.35 * alone
 
 
-@pytest.mark.parametrize("microbatches", [1, 2])
+@pytest.mark.parametrize("microbatches", [slow(1), 2])
+@pytest.mark.usefixtures("quick_compile")
 def test_a_loss_written_for_explicit_axes_runs_on_them(microbatches):
     def loss_fn(params, batch, key):
         hidden = params["embed"].at[batch["tokens"]].get(out_sharding=PartitionSpec("data"))
@@ -146,7 +163,8 @@ def test_a_batch_of_users_counts_its_real_rows(kind):
     chex.assert_trees_all_close(*jax.device_get((found, by_definition(params, batch, mask))), rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("microbatches", [2, 3, 4])
+@pytest.mark.parametrize("microbatches", [slow(2), 3, slow(4)])
+@pytest.mark.usefixtures("quick_compile")
 def test_uneven_microbatches_add_no_row(microbatches):
     def loss_fn(w, x, key, total):
         return ju.Loss(w * x, metrics={"mean": x.mean()}, model_state=total + x.sum())
@@ -157,6 +175,7 @@ def test_uneven_microbatches_add_no_row(microbatches):
 
 @pytest.mark.parametrize("batch", [ju.Padded(np.ones(4), np.arange(4) < 3), ju.Grouped(np.ones((2, 2)), np.eye(2))])
 @pytest.mark.parametrize("microbatches", [1, 2])
+@pytest.mark.usefixtures("quick_compile")
 def test_filler_reaches_no_state_and_no_scalar_metric(batch, microbatches):
     def run(more):
         grad_fn = ju.mean_grad(lambda w, x, key, s: ju.Loss(w * x, **more(w, x, s)), microbatches=microbatches)
@@ -171,6 +190,7 @@ def test_filler_reaches_no_state_and_no_scalar_metric(batch, microbatches):
 
 
 @pytest.mark.parametrize("ids", [np.array([0, 2**31]), np.array([-(2**31) - 1, 0]), np.array([0, 2**32], np.uint64)])
+@pytest.mark.usefixtures("quick_compile")
 def test_integers_that_would_wrap_are_refused_if_they_are_read(ids):
     grad_fn, fitting = ju.mean_grad(lambda w, batch, key, *state: w * batch["id"]), {"id": ids // 4}
     with pytest.raises(ValueError, match="in batch leaf 'id' do not"):
@@ -185,8 +205,10 @@ def test_integers_that_would_wrap_are_refused_if_they_are_read(ids):
         assert grad_fn(1.0, {"id": ids}, KEY).grads == pytest.approx(ids.mean())
 
 
-@pytest.mark.parametrize("stored", [KEY, jax.random.PRNGKey(0)])
-@pytest.mark.parametrize("microbatches", [1, 2])
+@pytest.mark.parametrize(
+    ("stored", "microbatches"), [(KEY, 1), (jax.random.PRNGKey(0), 2), slow(KEY, 2), slow(jax.random.PRNGKey(0), 1)]
+)
+@pytest.mark.usefixtures("quick_compile")
 def test_a_stored_key_must_be_renewed_if_the_loss_draws_from_it(stored, microbatches):
     def run(pick, renew=lambda state, x: None):
         def loss_fn(w, x, key, state):
@@ -226,6 +248,7 @@ def test_one_microbatch_costs_what_a_hand_written_gradient_does():
     assert all(ours[name] <= 1.001 * by_hand[name] for name in ("flops", "bytes accessed"))
 
 
+@pytest.mark.usefixtures("quick_compile")
 def test_each_microbatch_has_its_own_key_and_the_state_of_the_one_before():
     def loss_fn(w, x, key, state):
         seen = state["seen"].at[state["calls"]].set(jnp.stack([x.min(), jax.random.uniform(key)]))
@@ -259,7 +282,7 @@ def test_float64_stays_float64():
 
 def test_gradient_functions_compose_with_vmap_and_grad():
     grad_fn = ju.mean_grad(lambda w, x, key: w**3 * x, microbatches=2)
-    second = jax.vmap(jax.grad(lambda w: grad_fn(w, jnp.arange(3.0), KEY).grads))(jnp.array([1.0, 2.0]))
+    second = jax.jit(jax.vmap(jax.grad(lambda w: grad_fn(w, jnp.arange(3.0), KEY).grads)))(jnp.array([1.0, 2.0]))
     np.testing.assert_allclose(second, [6, 12], rtol=1e-5)
 
 
@@ -287,7 +310,8 @@ def test_an_integer_parameter_is_named():
         ju.mean_grad(lambda p, x, key: x)({"count": jnp.arange(2)}, jnp.ones(4), KEY)
 
 
-@pytest.mark.parametrize("kind", [None, AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("kind", [None, slow(AxisType.Auto), AxisType.Explicit])
+@pytest.mark.usefixtures("quick_compile")
 def test_accumulation_traces_once_and_gives_the_whole_batch_s_gradient(kind):
     params, batch = token_problem(8)
     traces = []
@@ -305,7 +329,9 @@ def test_accumulation_traces_once_and_gives_the_whole_batch_s_gradient(kind):
     assert traces == [8, 4]
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(
+    "dtype", [jnp.float16, jnp.float32, *map(slow, [jnp.float8_e4m3fn, jnp.bfloat16, jnp.float64])]
+)
 @given(st.integers(0, 1000), st.floats(0, 1), st.floats(0, 1))
 def test_clipping_keeps_its_bound(dtype, seed, magnitude, tightness):
     info = jnp.finfo(jnp.float32 if dtype == jnp.float64 else dtype)

@@ -18,6 +18,10 @@ TOKEN_TILE, VOCAB_TILE = tiles.CPU_TILING[:2]
 VOCAB = 2 * VOCAB_TILE + 37
 
 
+def slow(*case):
+    return pytest.param(*case, marks=pytest.mark.slow)
+
+
 def problem(rows, vocab=VOCAB, dtype=np.float32, width=4):
     """Hidden states, weight, bias, labels of which some are ignored, and a scale for each loss."""
     rng = np.random.default_rng(0)
@@ -53,20 +57,29 @@ def assert_same(found, expected, rtol=1e-4):
 
 @pytest.mark.parametrize(
     ("rows", "vocab"),
-    [((), 5), ((0,), 5), ((3,), 1), ((2, TOKEN_TILE), 2 * VOCAB_TILE), ((3, 347), VOCAB), ((1031,), VOCAB_TILE + 1)],
+    [
+        ((), 5),
+        ((0,), 5),
+        slow((3,), 1),
+        slow((2, TOKEN_TILE), 2 * VOCAB_TILE),
+        ((3, 347), VOCAB),
+        slow((1031,), VOCAB_TILE + 1),
+    ],
 )
+@pytest.mark.usefixtures("quick_compile")
 def test_any_sizes(rows, vocab):
     arguments = problem(rows, vocab)
     assert_same(OURS(*arguments), PLAIN(*arguments))
 
 
+@pytest.mark.usefixtures("quick_compile")
 def test_every_label_is_found_once():
-    hidden, weight, bias, _, scale = problem((VOCAB,))
-    arguments = hidden, weight, bias, np.arange(VOCAB), scale
-    assert_same(OURS(*arguments), PLAIN(*arguments))
+    hidden, weight, bias, _, scale = problem((3, 347))
+    for labels in np.arange(3 * 3 * 347, dtype=np.int32).reshape(3, 3, 347) % VOCAB:
+        assert_same(OURS(hidden, weight, bias, labels, scale), PLAIN(hidden, weight, bias, labels, scale))
 
 
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, pytest.param(jnp.float16, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, slow(jnp.float16)])
 def test_half_precision_is_rounded_once(dtype):
     arguments = problem((3, 347), dtype=dtype)
     found, expected = OURS(*arguments), PLAIN(*arguments)
@@ -74,7 +87,7 @@ def test_half_precision_is_rounded_once(dtype):
     assert_same(found[1], expected[1], rtol=float(jnp.finfo(dtype).eps))
 
 
-@pytest.mark.parametrize("dtype", [jnp.float16, pytest.param(jnp.bfloat16, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dtype", [jnp.float16, slow(jnp.bfloat16)])
 def test_an_accelerators_arithmetic_keeps_small_gradients(dtype, monkeypatch):
     monkeypatch.setattr(tiles, "CPU_TILING", tiles.ACCELERATOR_TILING._replace(tokens=16, words=1024))
     hidden, weight, bias, labels, scale = problem((37,), dtype=dtype, width=6)  # a shape that is not traced yet
@@ -112,6 +125,7 @@ def test_each_platform_gets_its_tiles_and_dtype(platform, hidden, weight, factor
 
 
 @pytest.mark.parametrize("masked", [slice(0, VOCAB_TILE + 5), slice(7, None), slice(None)])
+@pytest.mark.usefixtures("quick_compile")
 def test_whole_tiles_of_masked_classes(masked):
     hidden, weight, bias, labels, scale = problem((3, 347))
     bias[masked] = -np.inf
@@ -125,6 +139,7 @@ def test_large_logits_lose_no_precision():
     assert_allclose(losses, np.log(VOCAB) * (labels >= 0), rtol=1e-6)
 
 
+@pytest.mark.usefixtures("quick_compile")
 def test_ignored_rows_may_hold_anything_and_a_large_class_is_nan():
     hidden, weight, bias, labels, scale = problem((3, 347))
     dirty = np.where(labels[..., None] < 0, np.nan, hidden)
@@ -135,9 +150,10 @@ def test_ignored_rows_may_hold_anything_and_a_large_class_is_nan():
 
 @pytest.mark.parametrize(
     "axes",
-    [(0, None, None, 0, 0), pytest.param((None, 0, None, None, None), marks=pytest.mark.slow)],
+    [(0, None, None, 0, 0), slow((None, 0, None, None, None))],
     ids=["examples", "heads"],
 )
+@pytest.mark.usefixtures("quick_compile")
 def test_vmap(axes):
     pairs = zip(problem((5,)), axes, strict=True)
     arguments = [x if axis is None else np.stack([x, x[::-1]]) for x, axis in pairs]
@@ -160,9 +176,9 @@ def test_second_derivatives_are_right_or_refused():
 @pytest.mark.parametrize(
     ("tokens", "vocab", "dtype", "mebibytes"),
     [
-        (4096, 32768, "float32", 16),
+        slow(4096, 32768, "float32", 16),
         (4099, 32771, "float32", 16),
-        (40960, 32768, "float32", 16),
+        slow(40960, 32768, "float32", 16),
         (4096, 32768, "bfloat16", 32),
     ],
 )
@@ -178,7 +194,8 @@ def place(arguments, mesh, weight_spec):
     return [jax.device_put(x, NamedSharding(mesh, spec)) for x, spec in zip(arguments, specs, strict=True)]
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, pytest.param(AxisType.Explicit, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", [AxisType.Auto, slow(AxisType.Explicit)])
+@pytest.mark.usefixtures("quick_compile")
 def test_tokens_stay_on_their_devices(kind):
     arguments = problem((4, TOKEN_TILE + 88))
     placed = place(arguments, jax.make_mesh((4,), ("data",), (kind,)), P())
@@ -189,7 +206,8 @@ def test_tokens_stay_on_their_devices(kind):
     assert_same(found, PLAIN(*arguments))
 
 
-@pytest.mark.parametrize("kind", [AxisType.Explicit, pytest.param(AxisType.Auto, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", [AxisType.Explicit, slow(AxisType.Auto)])
+@pytest.mark.usefixtures("quick_compile")
 def test_a_sharded_weight_and_padded_tokens(kind):
     arguments, mesh = problem((2, 1031), VOCAB + 1), jax.make_mesh((2, 2), ("data", "model"), (kind, kind))
     with jax.set_mesh(mesh):
@@ -197,6 +215,7 @@ def test_a_sharded_weight_and_padded_tokens(kind):
     assert_same(found, PLAIN(*arguments))
 
 
+@pytest.mark.usefixtures("quick_compile")
 def test_inside_shard_map():
     arguments, mesh = problem((4, 5)), jax.make_mesh((4,), ("data",), (AxisType.Auto,))
     sharded = jax.shard_map(fused, mesh=mesh, in_specs=(P("data"), P(), P(), P("data")), out_specs=P("data"))
@@ -212,7 +231,8 @@ def language_model(head, tied):
     return loss_fn
 
 
-@pytest.mark.parametrize("tied", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("tied", [True, slow(False)])
+@pytest.mark.usefixtures("quick_compile")
 def test_clipping_does_not_materialise_the_head(tied):
     _, weight, bias, tokens, _ = problem((3, 5), width=64)
     params = {"embed": weight.T[::-1] / 4, "bias": bias} | ({} if tied else {"head": weight / 4})
@@ -223,9 +243,9 @@ def test_clipping_does_not_materialise_the_head(tied):
         loss = language_model(on_logits, tied)(params, row[None], key)
         return loss.values.sum() / loss.weights.sum()
 
-    each = jax.jit(jax.vmap(jax.grad(one_example), (None, 0)))(params, tokens)
-    norms = jax.vmap(ju.global_norm)(each)
-    expected = jax.tree.map(lambda g: jnp.tensordot(jnp.minimum(1, 0.5 / norms), g, 1), each)
+    each = jax.device_get(jax.jit(jax.vmap(jax.grad(one_example), (None, 0)))(params, tokens))
+    norms = np.sqrt(sum((g.reshape(3, -1) ** 2).sum(1) for g in each.values()))
+    expected = jax.tree.map(lambda g: np.tensordot(np.minimum(1, 0.5 / norms), g, 1), each)
     assert_same(jax.jit(ju.clipped_grad_sum(loss_fn, 0.5))(params, tokens, key), (expected, norms), rtol=1e-3)
     assert max(row[-1] for row in ju.explain_clipping(loss_fn, params, tokens).rows) < weight.nbytes / 4
 

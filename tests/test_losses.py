@@ -1,5 +1,6 @@
 """Cross-entropy, log-softmax and top-k against plain NumPy, and the losses that take a model."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import chex
@@ -32,6 +33,7 @@ class Linear:
     arrays(np.int32, (4, 2), elements=st.integers(-2, 5)),
     st.integers(0, 23) | st.none(),
 )
+@pytest.mark.usefixtures("quick_compile")
 def test_topk_is_a_stable_sort(logits, labels, nan_at):
     if nan_at is not None:
         logits.flat[nan_at] = np.nan
@@ -41,6 +43,12 @@ def test_topk_is_a_stable_sort(logits, labels, nan_at):
         for k in (1, 2, 6, 9):
             hits = [np.isin(row[:k], label).any() for row, label in zip(order, chosen, strict=True)]
             assert_array_equal(found[f"top_{k}_acc"], hits & ~np.isnan(logits).any(-1))
+
+
+@partial(jax.jit, static_argnums=2)
+def both_derivatives(logits, labels, smoothing):
+    loss = partial(ju.softmax_cross_entropy, labels=labels, reduction="mean", label_smoothing=smoothing)
+    return jax.grad(loss)(logits), jax.jacfwd(loss)(logits)
 
 
 @given(
@@ -58,11 +66,11 @@ def test_cross_entropy_with_masked_classes(logits, labels, smoothing):
         target = (1 - smoothing) * np.eye(5)[labels[i]] + smoothing * allowed / allowed.sum()
         losses[i], gradient[i] = -target[allowed] @ log_probs[allowed], np.exp(log_probs) - target
     assert_allclose(ju.softmax_cross_entropy(logits, labels, None, label_smoothing=smoothing), losses, 1e-5, 1e-5)
-    for derivative in (jax.grad, jax.jacfwd):
-        found = derivative(ju.softmax_cross_entropy)(logits, labels, "mean", label_smoothing=smoothing)
+    for found in both_derivatives(logits, labels, smoothing):
         assert_allclose(found, gradient / max(len(rows), 1), atol=1e-5)
 
 
+@pytest.mark.usefixtures("quick_compile")
 def test_distributions_match_optax_in_both_gradients():
     def theirs(logits, labels):
         return optax.softmax_cross_entropy(logits, optax.smooth_labels(labels, 0.1)).mean()
@@ -88,6 +96,7 @@ def test_an_ignored_row_may_hold_anything():
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "uint32", "int64"])
+@pytest.mark.usefixtures("quick_compile")
 def test_labels_of_any_integer_type(dtype):
     logits, labels = np.float32(np.arange(600).reshape(2, 300) % 128), np.array([127, 3], dtype)
     for wrap in (lambda f: f, jax.jit):
@@ -103,9 +112,8 @@ def test_a_traced_class_that_is_too_large_never_wraps_round():
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float64", pytest.param("float16", marks=pytest.mark.slow)])
 def test_result_dtypes(dtype):
-    with jax.enable_x64(dtype == "float64"):
-        x, weight, wide = jnp.asarray(LOGITS, dtype), jnp.eye(7, dtype=dtype), jnp.promote_types(dtype, "float32")
-        results = [
+    def results(x, weight):
+        return [
             ju.softmax_cross_entropy(x, LABELS, "mean", label_smoothing=0.1),
             ju.linear_cross_entropy(x, weight, LABELS),
             ju.reduce_fn(x, "sum"),
@@ -115,8 +123,11 @@ def test_result_dtypes(dtype):
             ju.bce_loss_hk(Linear, weight, (x, x > 0)),
             ju.hinge_loss_hk(Linear, weight, (x, jnp.sign(x))),
         ]
-        assert {result.dtype for result in results} == {wide}
-        assert ju.topk_correct(x, LABELS, mask=LABELS > 2)["top_1_acc"].dtype == jnp.float32
+
+    with jax.enable_x64(dtype == "float64"):
+        x, weight = jax.ShapeDtypeStruct(LOGITS.shape, dtype), jax.ShapeDtypeStruct((7, 7), dtype)
+        assert {found.dtype for found in jax.eval_shape(results, x, weight)} == {jnp.promote_types(dtype, "float32")}
+        assert jax.eval_shape(ju.topk_correct, x, LABELS, LABELS > 2)["top_1_acc"].dtype == jnp.float32
 
 
 def test_integers_are_neither_wrapped_nor_rounded():
@@ -124,6 +135,7 @@ def test_integers_are_neither_wrapped_nor_rounded():
     assert not ju.any_in(np.array([[257]]), jnp.array([[256]], jnp.bfloat16)).any()
 
 
+@pytest.mark.usefixtures("quick_compile")
 def test_topk_masks():
     mask, plain = np.float32(LABELS % 3), ju.topk_correct(LOGITS, LABELS)["top_5_acc"]
     padded = np.where(mask > 0, LABELS, 255)  # a masked row may hold any label
@@ -151,6 +163,7 @@ def test_log_softmax_hides_whatever_is_masked():
 
 @pytest.mark.parametrize("spec", [("data", None, "model"), pytest.param(("data",), marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.usefixtures("quick_compile")
 def test_on_a_mesh(kind, spec):
     def results(logits, labels):
         loss = jax.value_and_grad(ju.softmax_cross_entropy)(logits, labels, "mean", label_smoothing=0.1)
@@ -174,14 +187,15 @@ MODEL_LOSSES = {  # the model's outputs, and targets
 
 
 @pytest.mark.parametrize("loss", MODEL_LOSSES, ids=lambda f: f.__name__)
+@pytest.mark.usefixtures("quick_compile")
 def test_model_losses_agree_on_every_layout_of_a_batch(loss):
     outputs, targets = MODEL_LOSSES[loss]
     params, x, y = LOGITS[1].T[:, :outputs], LOGITS[0], np.array(targets)
     each = jax.jit(jax.vmap(lambda example: loss(Linear, params, example)))((x, y))
-    for batch in [(x, y), (x, y[:, None]), (x[None], y[None])]:
-        assert_allclose(loss(Linear, params, batch), each.mean(), rtol=1e-5)
-    for batch in [(x[0], y[0]), (x[0], y[:1]), (x[:1], y[0]), (x[:1], y[:1]), (x[:1], y[:1, None])]:
-        assert_allclose(loss(Linear, params, batch), each[0], rtol=1e-5)
+    whole = [(x, y), (x, y[:, None]), (x[None], y[None])]
+    single = [(x[0], y[0]), (x[0], y[:1]), (x[:1], y[0]), (x[:1], y[:1]), (x[:1], y[:1, None])]
+    found = jax.jit(lambda params: [loss(Linear, params, batch) for batch in whole + single])(params)
+    assert_allclose(found, [np.mean(each)] * 3 + [np.asarray(each)[0]] * 5, rtol=1e-5)
 
 
 def test_class_numbers_may_be_whole_floats_where_the_classic_helpers_took_them():
@@ -198,12 +212,13 @@ def test_bce_at_certain_and_even_odds():
             return params
 
     logits, targets = jnp.array([jnp.inf, -jnp.inf, 0.0]), np.array([1, 0, 1])
-    value, gradient = jax.value_and_grad(ju.bce_loss_hk, 1)(Logits, logits, (None, targets))
+    value, gradient = jax.jit(jax.value_and_grad(lambda x: ju.bce_loss_hk(Logits, x, (None, targets))))(logits)
     assert_allclose([value, *gradient], np.array([np.log(2), 0, 0, -0.5]) / 3, rtol=1e-6)
 
 
 @pytest.mark.parametrize("predict", [ju.regression_pred, ju.linear_svm_classify, ju.logreg_classify])
 @pytest.mark.parametrize("params", [np.ones((7, 1)), np.ones(7)], ids=["column", "vector"])
+@pytest.mark.usefixtures("quick_compile")
 def test_predictions_keep_the_batch_axis(predict, params):
     assert [predict(Linear, params, x).shape for x in (LOGITS[0], LOGITS[0, :1], LOGITS[0, 0])] == [(3,), (1,), ()]
 

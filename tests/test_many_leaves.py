@@ -59,7 +59,7 @@ def test_the_gradient_of_a_norm_cuts_no_run_apart():
         (lambda tree: ju.model_add(tree, tree), 4),
         (lambda tree: ju.model_average([tree, ju.model_multiply_scalar(tree, 3)]), 4),
         (lambda tree: ju.ema(tree, ju.model_sqrt(tree), 0.0, 0), 2**0.5),
-        (lambda tree: ju.model_unflatten(np.full(4 * len(tree), 7, np.float32), tree), 7),
+        (lambda tree: ju.model_unflatten(3 * ju.model_flatten(tree), tree), 6),
     ],
 )
 def test_an_eager_call_compiles_no_program_for_the_whole_of_a_large_tree(call, expected, caplog):

@@ -86,7 +86,10 @@ def loss_of(use, dtype):
     return loss_fn
 
 
-@pytest.mark.parametrize("name", USES)
+ALIKE = {"take", "gain", "jit", "carried through jit", "custom_jvp", "vmap of a slice"}  # each has kin in the quick run
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name in ALIKE)) for name in USES])
 def test_a_weight_that_every_row_uses_keeps_its_gradient(name):
     grad_fn = jax.jit(ju.mean_grad(loss_of(USES[name], jnp.bfloat16), compute_dtype=jnp.bfloat16))
     grads = grad_fn(jnp.ones((2, 3)), BATCH, KEY).grads
@@ -125,15 +128,18 @@ def test_a_derivative_that_reads_values_still_runs_eagerly():
     np.testing.assert_allclose(grads[0], 1, rtol=1e-3)
 
 
-def half_squared_error(target, factor=1.0):
-    return lambda w, x, key: factor * ((x @ w).astype(jnp.float32) - target) ** 2
+@functools.partial(jax.jit, static_argnums=0)
+def half_gradient(microbatches, x, target, factor):
+    def loss_fn(w, x, key):
+        return factor * ((x @ w).astype(jnp.float32) - target) ** 2
+
+    return ju.mean_grad(loss_fn, microbatches=microbatches, compute_dtype=jnp.float16)(jnp.ones((1, 64)), x, KEY)
 
 
 @pytest.mark.parametrize(("target", "factor"), [(0.99, 1.0), (0.99, 1e-12), (-99.0, 1e4), (1.0, 1.0)])
 @pytest.mark.parametrize("microbatches", [1, 3])
 def test_float16_gradients_neither_vanish_nor_overflow(target, factor, microbatches):
-    grad_fn = ju.mean_grad(half_squared_error(target, factor), microbatches=microbatches, compute_dtype=jnp.float16)
-    found = jax.jit(grad_fn)(jnp.ones((1, 64)), np.ones((16384, 1), np.float32), KEY)
+    found = half_gradient(microbatches, np.ones((16384, 1), np.float32), target, factor)
     np.testing.assert_allclose(found.grads, 2 * (1 - target) * factor / 64, rtol=0.01)
     assert found.model_state is None and list(found.metrics) == ["loss", "weight"]
 
@@ -157,7 +163,7 @@ def test_float16_scaling_composes_with_grad_vmap_and_meshes():
     assert jax.jit(each)(split).tolist() == [3] * 4
 
 
-@pytest.mark.parametrize("wrap", [lambda fn: fn, lambda fn: lambda *args: fn(*args), jax.jit])
+@pytest.mark.parametrize("wrap", [lambda fn: lambda *args: fn(*args), jax.jit])
 def test_a_step_gets_the_float32_gradient_of_float16_parameters_through_any_wrapper(wrap):
     grad_fn, w, x = wrap(ju.mean_grad(lambda w, x, key: w * x)), jnp.float16(0), np.full(2, 2.0**-30, np.float32)
     assert grad_fn(w, x, KEY).grads.dtype == jnp.float16

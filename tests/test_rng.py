@@ -7,10 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxutils as ju
 
+pytestmark = pytest.mark.usefixtures("quick_compile")
 KEY = jax.random.key(0)
 data = jax.random.key_data
 
@@ -77,11 +79,12 @@ def test_a_sequence_from_a_traced_key():
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.int32])
 def test_gumbel_softmax_is_its_formula(dtype):
     logits = (np.arange(24).reshape(2, 3, 4) % 5 + 100).astype(dtype)
-    expected = jax.nn.softmax((logits.astype(np.float32) + jax.random.gumbel(KEY, logits.shape)) / 0.7, (0, -1))
+    scores = (logits.astype(np.float32) + np.asarray(jax.random.gumbel(KEY, logits.shape))) / np.float32(0.7)
+    expected = scipy.special.softmax(scores, (0, -1))
     found = jax.jit(lambda tau: ju.gumbel_softmax(data(KEY), logits, tau, (0, -1)))(0.7)
     assert found.dtype == np.float32
     assert_allclose(found, expected, atol=1e-5)
-    hard = ju.gumbel_softmax(KEY, logits, 0.7, (0, -1), hard=True)
+    hard = jax.jit(lambda key: ju.gumbel_softmax(key, logits, 0.7, (0, -1), hard=True))(KEY)
     assert_array_equal(hard, expected == expected.max((0, -1), keepdims=True))
 
 

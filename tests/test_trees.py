@@ -38,6 +38,7 @@ TREES = st.recursive(
 DICTS = st.recursive(st.integers(), lambda sub: st.dictionaries(NAMES, sub, min_size=1, max_size=3), max_leaves=8)
 
 
+@pytest.mark.usefixtures("quick_compile")
 @settings(max_examples=15)
 @given(TREES)
 def test_a_tree_survives_its_vector(tree):
@@ -167,8 +168,14 @@ RIGHT = {  # the call, its value and its dtype
 }
 
 
+# Each of these compiles programs of its own, and has kin in the quick run.
+KIN = re.compile(
+    "Hessian at|gradient (by|of|beside)|norm of (Python|NumPy|a huge|big|the least)|average (by|with (one|half))"
+)
+
+
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("case", RIGHT)
+@pytest.mark.parametrize("case", [pytest.param(c, marks=[pytest.mark.slow] * bool(KIN.match(c))) for c in RIGHT])
 def test_right_value(case):
     call, expected, dtype = RIGHT[case]
     found = call()
@@ -223,13 +230,14 @@ REFUSED = [  # the call, the error and a part of its message
 
 
 @pytest.mark.parametrize("call, error, words", REFUSED, ids=[words for *_, words in REFUSED])
+@pytest.mark.usefixtures("quick_compile")
 def test_refusal(call, error, words):
     with pytest.raises(error, match=re.escape(words)):
         call()
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("dtype", [f32, np.float64])
+@pytest.mark.parametrize("dtype", [pytest.param(f32, marks=pytest.mark.slow), np.float64])
 def test_64_bit_mode_keeps_each_width(dtype):
     x = np.array([1 + 2.0**-40], dtype)
     with jax.enable_x64():
@@ -284,7 +292,8 @@ def test_average_compiles_nothing_for_another_count(caplog):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("axis_type", [pytest.param(AxisType.Auto, marks=pytest.mark.slow), AxisType.Explicit])
+@pytest.mark.usefixtures("quick_compile")
 def test_sharded_leaves(axis_type):
     mesh = jax.make_mesh((jax.device_count(),), ("x",), (axis_type,))
     values = np.arange(32, dtype=f32).reshape(4, 8)
@@ -307,6 +316,7 @@ def test_norm_makes_no_copy_of_its_leaves():
     assert memory.temp_size_in_bytes <= 1.1 * 4 * 2**20
 
 
+@pytest.mark.usefixtures("quick_compile")
 def test_containers_and_keys():
     tree = {"layers": [Point(ONE, None)], "key": jax.random.key(1)}
     assert list(ju.flatten_tree(tree, "/")) == ["key", "layers/0/x"]
@@ -327,6 +337,7 @@ def test_summary_of_odd_leaves():
     assert str(ju.summarize({})).endswith("0 leaves, 0 values, 0 bytes")
 
 
+@pytest.mark.usefixtures("quick_compile")
 def test_integer_results_do_not_wrap():
     assert ju.model_add({"seen": np.array(2**30)}, {"seen": 2**30 - 1})["seen"] == 2**31 - 1
     for call in [
@@ -343,6 +354,7 @@ def test_integer_results_do_not_wrap():
             ju.model_add(np.array(2**63 - 1), 1)
 
 
+@pytest.mark.usefixtures("quick_compile")
 def test_norm_of_many_leaves():
     kinds = [np.ones((), bf16), np.ones((2, 2), f32), np.ones(0, f32), np.full(1, 2j, np.complex64), 4]
     tree = [*kinds * 14, np.ones((150, 150), f32)]
@@ -353,6 +365,7 @@ def test_norm_of_many_leaves():
     assert (grads[0], grads[3][0]) == (2, -4j)
 
 
+@pytest.mark.usefixtures("quick_compile")
 def test_many_leaves_survive_their_vector():
     tree = [np.full((i % 2, 2), i, [f32, np.int32][i % 3 == 0]) for i in range(70)]
     chex.assert_trees_all_equal(ju.model_unflatten(ju.model_flatten(tree), tree), tree, strict=True)

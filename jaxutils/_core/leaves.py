@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['sum_of_squares', 'label_at', 'is_inexact', 'leaf_dtype', 'would_wrap', 'is_too_wide', 'common_dtype',
            'numeric_leaves', 'iterate', 'leaf_shapes', 'in_given_order', 'difference_report', 'check_like', 'fits',
-           'paired_leaves', 'jit_unless_many', 'leafwise', 'joined', 'all_finite', 'scaled_norm', 'scale_to_norm']
+           'paired_leaves', 'jit_unless_many', 'leafwise', 'runs_of', 'joined', 'all_finite', 'scaled_norm',
+           'scale_to_norm']
 
 # %% ../../nbs/internals/core/2_leaves.ipynb #2ce72614
 import functools
@@ -170,11 +171,11 @@ def leafwise(op: Callable[..., Any], **options: Any) -> Callable[..., list[Any]]
 
     return mapped
 
-# %% ../../nbs/internals/core/2_leaves.ipynb #9b7cbcc4
+# %% ../../nbs/internals/core/2_leaves.ipynb #b3433a7e
 _SMALL_LEAF, _RUN = 2**14, 64
 
 
-def _runs(leaves: list[Any]) -> list[list[Any]]:
+def runs_of(leaves: list[Any]) -> list[list[Any]]:
     return [leaves[i : i + _RUN] for i in range(0, len(leaves), _RUN)]
 
 
@@ -190,7 +191,7 @@ def joined(leaves: list[Any]) -> list[Any]:
     large, groups = list[Any](), defaultdict[Any, list[Any]](list)
     for kind, x in sorted(zip(map(jax.typeof, leaves), leaves, strict=True), key=lambda pair: pair[0].shape):
         (large if kind.size > _SMALL_LEAF else groups[kind.dtype if kind.sharding.mesh.empty else kind]).append(x)
-    return large + [_join(run) for group in groups.values() for run in _runs(group)]
+    return large + [_join(run) for group in groups.values() for run in runs_of(group)]
 
 
 def all_finite(tree: Any) -> jax.Array:
@@ -198,7 +199,7 @@ def all_finite(tree: Any) -> jax.Array:
     floats = [x for x in jax.tree.leaves(tree) if isinstance(x, float) or has_dtype(x, jnp.inexact)]
     return jnp.array([jnp.isfinite(x).all() for x in joined(jax.lax.stop_gradient(floats))], bool).all()
 
-# %% ../../nbs/internals/core/2_leaves.ipynb #62ac7ced
+# %% ../../nbs/internals/core/2_leaves.ipynb #26db4d35
 @jax.jit
 def _squares(leaves: list[Any], scale: jax.Array) -> jax.Array:
     parts = [part for x in leaves for part in ((x.real, x.imag) if jnp.iscomplexobj(x) else (x,))]
@@ -207,7 +208,7 @@ def _squares(leaves: list[Any], scale: jax.Array) -> jax.Array:
 
 def _plain_sums(leaves: list[Any]) -> tuple[jax.Array, list[tuple[list[Any], jax.Array]]]:
     "Σ|x|² in at least float32, and each run of leaves with its part of that."
-    runs, one = _runs(joined(leaves)), np.finfo(wide_dtype(*set(map(leaf_dtype, leaves)))).dtype.type(1)
+    runs, one = runs_of(joined(leaves)), np.finfo(wide_dtype(*set(map(leaf_dtype, leaves)))).dtype.type(1)
     parts = [_squares(run, one) for run in runs]
     return jnp.array(parts, one.dtype).sum(), list(zip(runs, parts, strict=True))
 
