@@ -9,6 +9,7 @@ from test_ghost import KEY, conv, normal, per_row, weight
 
 import jaxutils as ju
 from jaxutils._clipping.interpreter import with_terms
+from jaxutils._core.jaxprs import trace_call
 
 SEEDS = [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 40))]
 pytestmark = pytest.mark.usefixtures("quick_compile")
@@ -16,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("quick_compile")
 
 def both_ways(fn, example):
     """`fn(example)` through the interpreter, and as JAX runs it."""
-    return jax.jit(lambda x: (with_terms({}, lambda x: ([], fn(x)), x)[1], fn(x)))(example)
+    return jax.jit(lambda x: (with_terms({}, trace_call(lambda x: ([], fn(x)), x), x)[1], fn(x)))(example)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

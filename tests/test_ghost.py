@@ -1,4 +1,4 @@
-"""clipped_grad_sum against its definition, vmap(grad), and which leaves take the fast path."""
+"""clipped_grad_sum against its definition, each example's own gradient, and which leaves take the fast path."""
 
 from functools import partial
 
@@ -34,6 +34,11 @@ def tokens(length, high=4):
     return np.random.default_rng(0).integers(0, high, (ROWS, length))
 
 
+def cases(table, quick):
+    """The names in a table, of which only the first few are in the quick run."""
+    return [pytest.param(name, marks=[pytest.mark.slow] * (i >= quick)) for i, name in enumerate(table)]
+
+
 def by_definition(loss_fn, params, batch):
     """A bound that clips some examples and not others, the clipped sum and the norms."""
 
@@ -44,7 +49,9 @@ def by_definition(loss_fn, params, batch):
 
         return jax.grad(mean)(params)
 
-    each = jax.device_get(jax.jit(jax.vmap(one))(batch, np.arange(len(jax.tree.leaves(batch)[0]))))
+    rows, one = range(len(jax.tree.leaves(batch)[0])), jax.jit(one)  # no `vmap`, which refuses ragged products
+    each = [one(jax.tree.map(lambda x, i=i: x[i], batch), i) for i in rows]
+    each = jax.tree.map(lambda *grads: np.stack(grads), *each)
     norms = np.sqrt(sum((np.abs(g.reshape(len(g), -1)).astype(float) ** 2).sum(1) for g in jax.tree.leaves(each)))
     clip = float(np.median(norms))
     return clip, jax.tree.map(lambda g: np.tensordot(clip / np.maximum(norms, clip), g, 1), each), norms

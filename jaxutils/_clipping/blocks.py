@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['Block', 'blocks_of', 'norm_of_blocks', 'sum_leaf']
 
-# %% ../../nbs/internals/clipping/6_blocks.ipynb #d42e9b4b
+# %% ../../nbs/internals/clipping/6_blocks.ipynb #8bc9b898
 import dataclasses
 import functools
 import itertools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -23,7 +24,7 @@ from .interpreter import Known, Term, part_value, whole_term
 from .._core.checks import wide_dtype, widen
 from .._core.rows import per_row
 
-# %% ../../nbs/internals/clipping/6_blocks.ipynb #6076bbad
+# %% ../../nbs/internals/clipping/6_blocks.ipynb #86299b43
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Block:
@@ -37,7 +38,8 @@ class Block:
 
 
 def _sizes_text(products: list[Product]) -> str:
-    return f"T={sum(p.a.shape[1] for p in products)}, {products[0].size('a')}×{products[0].size('b')}"
+    sizes = [products[0].size(side) for side in sorted(products[0].factors(), key="eab".index)]
+    return f"T={sum(p.a.shape[1] for p in products)}, {'×'.join(map(str, sizes))}"
 
 # %% ../../nbs/internals/clipping/6_blocks.ipynb #08608365
 def _obstacle(terms: list[Term], products: list[Product], spreads: list[Spread]) -> str:
@@ -54,7 +56,7 @@ def _obstacle(terms: list[Term], products: list[Product], spreads: list[Spread])
         return "normalised along both its rows and its columns"
     return "" if are_thin(products) else f"smaller than its factors: {_sizes_text(products)}"
 
-# %% ../../nbs/internals/clipping/6_blocks.ipynb #23cb1583
+# %% ../../nbs/internals/clipping/6_blocks.ipynb #77d63d3b
 def _block(terms: list[Term], value: jax.Array | None) -> Block:
     "The block that these terms add up to. `value` is the program's own result for it, if it has one."
     products = [term.part for term in terms if isinstance(term.part, Product)]
@@ -67,10 +69,8 @@ def _block(terms: list[Term], value: jax.Array | None) -> Block:
     kinds: dict[tuple[bool, bool], list[Product]] = {}
     for p in products:
         kinds.setdefault((is_index(p.a), is_index(p.b)), []).append(p)
-    joined = [
-        dataclasses.replace(ps[0], a=jnp.concatenate([p.a for p in ps], 1), b=jnp.concatenate([p.b for p in ps], 1))
-        for _, ps in sorted(kinds.items())
-    ]
+    alike = [[dataclasses.replace(p, source="") for p in ps] for _, ps in sorted(kinds.items())]
+    joined = [jax.tree.map(lambda *xs: jnp.concatenate(xs, 1), *ps) for ps in alike]
     names = [*sorted(sources), *["the weight itself"] * bool(spreads)]
     return Block(joined, spreads, None, terms[0].start, f"{' + '.join(names)}: {_sizes_text(products)}")
 
@@ -98,7 +98,7 @@ def _gram_error(x_squares: jax.Array, y_squares: jax.Array, width: int, terms: i
     unit = (roundings(width) + terms + 4) * float(info.eps) / 2
     return unit * x_lengths[:, :, None] * y_lengths[:, None, :] + width * float(info.tiny)
 
-# %% ../../nbs/internals/clipping/6_blocks.ipynb #e25c77e6
+# %% ../../nbs/internals/clipping/6_blocks.ipynb #32946e11
 def _of_products(ps: list[Product]) -> tuple[jax.Array, jax.Array, list[jax.Array]]:
     "The squared norm of a sum of products, a bound on its rounding, and the squared lengths of both factors' rows."
     dtype = wide_dtype(*(x.dtype for x in jax.tree.leaves(ps)))
@@ -115,12 +115,14 @@ def _of_products(ps: list[Product]) -> tuple[jax.Array, jax.Array, list[jax.Arra
     square = error = jnp.zeros((), dtype)
     for i, j in pairs:
         (a, da), (b, db) = with_error("a", i, j), with_error("b", i, j)
+        if ps[i].e is not None:
+            b, db = (jnp.where(gram(ps[i].e, ps[j].e), x, 0) for x in (b, db))
         count = 1 if i == j else 2
         square += count * (a * b).sum(2).sum()
         error += count * (da * abs(b) + abs(a) * db + da * db).sum()
     return square, error, [jnp.concatenate(rows[side], 1) for side in "ab"]
 
-# %% ../../nbs/internals/clipping/6_blocks.ipynb #14a0f364
+# %% ../../nbs/internals/clipping/6_blocks.ipynb #a1f6f02f
 def _of_spreads(block: Block, a_squares: jax.Array, b_squares: jax.Array) -> tuple[Any, Any]:
     "What a block's spreads add to its squared norm, and to the bound on its rounding."
     p, info = block.products[0], jnp.finfo(a_squares.dtype)
@@ -136,14 +138,19 @@ def _of_spreads(block: Block, a_squares: jax.Array, b_squares: jax.Array) -> tup
         square += total(by * other_by, times_matrix(matrix, other))
     a, b = (jnp.sqrt(squares + p.size(side) * tiny) for side, squares in zip("ab", (a_squares, b_squares), strict=True))
     s, n = jnp.linalg.norm((a * b).sum(1)), sum(jnp.sqrt(total(by * by, times_matrix(m, m))) for by, m in spreads)
-    steps = sum(roundings(p.size(side)) for side in "gab") + a.shape[1] + len(spreads) ** 2 + 8
+    steps = sum(roundings(p.size(side)) for side in "geab") + a.shape[1] + len(spreads) ** 2 + 8
+    steps += 0 if p.e is None else max(p.size("a"), p.size("b"))  # a routed product is not summed in chunks
     error = steps * float(info.eps) / 2 * n * (2 * s + n)
     for by, matrix in spreads:
         error += len(spreads) * total(jnp.full_like(by, tiny), times_matrix(matrix, matrix))
         error += 2 * len(spreads) * size * tiny * (most := abs(by).max() + 1) * (most + (a + b + 1).sum())
     return square, error
 
-# %% ../../nbs/internals/clipping/6_blocks.ipynb #2beb9fc9
+# %% ../../nbs/internals/clipping/6_blocks.ipynb #46d87533
+_MANY, _SMALL = 8, 2**14  # blocks, and the entries that each holds
+
+
+@jax.jit
 def _squared_norm(block: Block) -> tuple[jax.Array, jax.Array]:
     "The squared norm of a block, and a bound on its rounding error."
     if block.array is not None:
@@ -153,14 +160,26 @@ def _squared_norm(block: Block) -> tuple[jax.Array, jax.Array]:
     return square + more_square, error + more_error
 
 
+def _squared_norms(blocks: list[Block]) -> Iterator[tuple[jax.Array, jax.Array]]:
+    "`_squared_norm` of each block, or of each stack of them."
+    kinds: dict[Any, list[Block]] = {}
+    for block in blocks:
+        arrays, structure = jax.tree.flatten(block := dataclasses.replace(block, start=()))
+        kinds.setdefault((structure, *((x.shape, x.dtype) for x in arrays)), []).append(block)
+    for alike in kinds.values():
+        if len(alike) >= _MANY and sum(x.size for x in jax.tree.leaves(alike[0])) <= _SMALL:
+            yield jax.vmap(_squared_norm)(jax.tree.map(lambda *xs: jnp.stack(xs), *alike))
+        else:
+            yield from map(_squared_norm, alike)
+
+
 def norm_of_blocks(blocks: list[Block]) -> jax.Array:
     "The norm of one example's gradient. The true one is at most 1.00075 times this."
-    measured = [_squared_norm(block) for block in blocks]
-    square = sum((jnp.maximum(square, 0) for square, _ in measured), jnp.zeros((), jnp.float32))
-    error = sum(error for _, error in measured)
+    squares, errors = map(jnp.hstack, zip((jnp.float32(0), jnp.float32(0)), *_squared_norms(blocks), strict=True))
+    square, error = jnp.maximum(squares, 0).sum(), errors.sum()
     return jnp.sqrt(square + jnp.maximum(error - _ROOM * square, 0))
 
-# %% ../../nbs/internals/clipping/6_blocks.ipynb #105a42cc
+# %% ../../nbs/internals/clipping/6_blocks.ipynb #534763c7
 def _sum_block(block: Block, ratios: jax.Array, counted: jax.Array) -> jax.Array:
     "`Σᵢ ratios[i]·block[i]` over the examples that count. Every array of `block` has a first axis of examples."
 
@@ -168,6 +187,8 @@ def _sum_block(block: Block, ratios: jax.Array, counted: jax.Array) -> jax.Array
         return x if is_index(x) else jnp.where(per_row(counted, x), x, 0)
 
     def total(x: jax.Array) -> jax.Array:
+        if x[0].size <= _SMALL:  # the compiler would make a kernel for each product with a vector, and one for all sums
+            return (per_row(ratios.astype(x.dtype), x) * masked(x)).sum(0)
         return jnp.tensordot(ratios.astype(x.dtype), masked(x), 1, precision="highest")
 
     if block.array is not None:
@@ -183,6 +204,7 @@ def _sum_block(block: Block, ratios: jax.Array, counted: jax.Array) -> jax.Array
     return sum((scaled(s.value(), counted.any()) for s in spreads), arrange(entries, block.products[0]))
 
 
+@jax.jit  # leaves that are alike are traced once
 def sum_leaf(like: Any, blocks: list[Block], ratios: jax.Array, counted: jax.Array) -> jax.Array:
     "The clipped sum for one leaf."
     total = jnp.zeros(jnp.shape(like), wide_dtype(jnp.result_type(like)))

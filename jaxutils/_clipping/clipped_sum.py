@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Measured', 'as_examples', 'one_example', 'Clipped', 'clip_and_sum']
 
-# %% ../../nbs/internals/clipping/8_clipped_sum.ipynb #a7133abb
+# %% ../../nbs/internals/clipping/8_clipped_sum.ipynb #bfd735e1
 import functools
 import itertools
 import math
@@ -19,11 +19,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from .blocks import Block, blocks_of, norm_of_blocks, sum_leaf
+from .experts import gathers_matrices, holds, without_gathering
 from .footprint import footprint
 from .interpreter import Known, with_terms
 from .rules import RULES
 from .._core.checks import widen
-from .._core.jaxprs import trace_jaxpr
+from .._core.jaxprs import trace_call, trace_jaxpr
 from .._core.meshes import explicit_mesh, on_auto_axes
 from .._core.precision import cast_loss, wide_grad
 from jaxutils._core.rows import (
@@ -66,27 +67,28 @@ def _measure(leaves: list[Known]) -> tuple[list[list[Block]], jax.Array]:
     blocks = lax.optimization_barrier([blocks_of(leaf) for leaf in leaves])
     return blocks, norm_of_blocks(list(itertools.chain(*blocks)))
 
-# %% ../../nbs/internals/clipping/8_clipped_sum.ipynb #4b5f79bc
+# %% ../../nbs/internals/clipping/8_clipped_sum.ipynb #3e72499a
 def one_example(loss_fn: Callable[..., Any], params: Any, key: Any, state: Any, example: Any, index: Any) -> Measured:
     "Measure the example at `index` in its batch."
     leaves, structure = jax.tree.flatten(params)
 
-    def gradient(own: tuple[Any, Any]) -> tuple[list[Any], dict[str, jax.Array]]:
+    def mean_loss(leaves: list[Any], own: tuple[Any, Any]) -> tuple[jax.Array, dict[str, jax.Array]]:
         example, key = own
         rows, mask = example if isinstance(example, Grouped) else (jax.tree.map(lambda x: x[None], example), None)
+        means = weighted_means(checked_loss(loss_fn, jax.tree.unflatten(structure, leaves), rows, key, state), mask)
+        return means["loss"], means
 
-        def mean_loss(leaves: list[Any]) -> tuple[jax.Array, dict[str, jax.Array]]:
-            loss = checked_loss(loss_fn, jax.tree.unflatten(structure, leaves), rows, key, state)
-            means = weighted_means(loss, mask)
-            return means["loss"], means
-
-        return wide_grad(mean_loss, leaves)
+    def trace(fn: Callable[..., Any]) -> tuple[Any, ...]:
+        return trace_call(lambda own: wide_grad(lambda leaves: fn(leaves, own), leaves), own)
 
     own = example, None if key is None else jax.random.fold_in(key, index)
-    (blocks, norm), means = with_terms(RULES, gradient, own, _measure)
+    traced = trace(mean_loss)
+    if any(holds(eqn, gathers_matrices) for eqn in traced[0].eqns):
+        traced = trace(functools.partial(without_gathering, mean_loss))
+    (blocks, norm), means = with_terms(RULES, traced, own, _measure)
     return Measured(blocks, norm, means)
 
-# %% ../../nbs/internals/clipping/8_clipped_sum.ipynb #d9217d87
+# %% ../../nbs/internals/clipping/8_clipped_sum.ipynb #97151436
 class Clipped(NamedTuple):
     """The clipped sum and, for each example, its norm and means. The means are 0 for one that does not count.
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Spread', 'Weighted', 'times_matrix', 'reshape_spread', 'side_along', 'scaled', 'scale_product', 'sum_entries']
 
-# %% ../../nbs/internals/clipping/2_entrywise.ipynb #6f251d78
+# %% ../../nbs/internals/clipping/2_entrywise.ipynb #f50042a0
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -14,7 +14,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from .factors import NotFactored, Product, gram, is_index, make_product, runs_by_axis
+from jaxutils._clipping.factors import (
+    NotFactored,
+    Product,
+    gram,
+    is_index,
+    make_product,
+    runs_by_axis,
+    times_own_matrix,
+)
 from .._core.checks import widen
 
 # %% ../../nbs/internals/clipping/2_entrywise.ipynb #c8e23140
@@ -58,11 +66,11 @@ def reshape_spread(s: Spread, shape: tuple[int, ...]) -> Spread:
     by = jnp.reshape(s.by, [size if side == {"g"} else 1 for size, side in zip(shape, sides, strict=True)])
     return Spread(by, None if s.matrix is None else jnp.reshape(s.matrix, shape), shape)
 
-# %% ../../nbs/internals/clipping/2_entrywise.ipynb #48dd52f0
+# %% ../../nbs/internals/clipping/2_entrywise.ipynb #8116c178
 def side_along(p: Product, shape: Sequence[int]) -> str:
     "The factor of `p` along which an array of this `shape` varies; if neither, the narrower one that is not one-hot."
     axes = [axis for axis, size in enumerate(shape) if size > 1]
-    sides = {side for axis in axes for side, _ in runs_by_axis(p)[axis]} - {"g"}
+    sides = {side for axis in axes for side, _ in runs_by_axis(p)[axis]} - {"g", "e"}
     if len(sides) > 1:
         raise NotFactored("the array varies along both factors")
     narrower = "a" if is_index(p.b) or (not is_index(p.a) and p.size("a") < p.size("b")) else "b"
@@ -70,12 +78,12 @@ def side_along(p: Product, shape: Sequence[int]) -> str:
 
 
 def _side_runs(p: Product, side: str, shape: Sequence[int]) -> tuple[list[int], list[int], list[int]]:
-    "The sizes of the runs of `g` and `side`, their sizes in an array of `shape`, and the order that puts `g` first."
-    runs = [(axis, *run) for axis, parts in enumerate(runs_by_axis(p)) for run in parts if run[0] in ("g", side)]
-    order = sorted(range(len(runs)), key=lambda i: runs[i][1] != "g")
+    "The sizes of the runs of `g`, `e` and `side`, their sizes in an array of `shape`, and the order that sorts them."
+    runs = [(axis, *run) for axis, parts in enumerate(runs_by_axis(p)) for run in parts if run[0] in ("g", "e", side)]
+    order = sorted(range(len(runs)), key=lambda i: "geab".index(runs[i][1]))
     return [size for *_, size in runs], [size if shape[axis] > 1 else 1 for axis, _, size in runs], order
 
-# %% ../../nbs/internals/clipping/2_entrywise.ipynb #9b81725e
+# %% ../../nbs/internals/clipping/2_entrywise.ipynb #7342062a
 def scaled(x: Any, by: Any) -> jax.Array:
     "`x·by` in at least float32, so that no term is rounded to half precision. Booleans mask."
     return jnp.where(by, x, 0) if jnp.result_type(by) == jnp.bool_ else widen(x) * widen(by)
@@ -84,35 +92,38 @@ def scaled(x: Any, by: Any) -> jax.Array:
 def scale_product(p: Product, by: Any) -> Product:
     "`p` times an array that broadcasts to it, and varies along one factor at most."
     side = side_along(p, jnp.shape(by))
-    other, factors = "b" if side == "a" else "a", {"a": p.a, "b": p.b}
+    other, factors = "b" if side == "a" else "a", p.factors()
     if jnp.size(by) == 1:
-        by = jnp.reshape(by, (1, 1))
+        by = jnp.reshape(by, (1, 1, 1))
     else:
         full, given, order = _side_runs(p, side, jnp.shape(by))
-        by = jnp.broadcast_to(jnp.reshape(by, given), full).transpose(order).reshape(p.size("g"), -1)
+        by = jnp.broadcast_to(jnp.reshape(by, given), full).transpose(order).reshape(p.size("ge"), -1)
+        by = by[:, None] if p.e is None else by[p.slots()]
     if is_index(factors[side]):
-        factors[other] = scaled(factors[other], jnp.take_along_axis(by, factors[side], 1, mode="clip")[..., None])
+        factors[other] = scaled(factors[other], jnp.take_along_axis(by, factors[side][..., None], 2, mode="clip"))
     else:
-        factors[side] = scaled(factors[side], by[:, None])
+        factors[side] = scaled(factors[side], by)
         if by.dtype == jnp.bool_ and not is_index(factors[other]):
-            factors[other] = scaled(factors[other], by.any(1)[:, None, None])
-    return dataclasses.replace(p, a=factors["a"], b=factors["b"])
+            factors[other] = scaled(factors[other], by.any(2, keepdims=True))
+    return p.changed(p.layout, p.shape, **factors)
 
-# %% ../../nbs/internals/clipping/2_entrywise.ipynb #4c84fa65
+# %% ../../nbs/internals/clipping/2_entrywise.ipynb #f5df8d67
 def _totals(p: Product, matrix: Any, side: str) -> jax.Array:
-    "The sums of `p∘matrix` over all but the groups and `side`: `(G, size of side)`."
+    "The sums of `p∘matrix` over all but the groups, the experts and `side`: `(G·E, size of side)`."
     kept, summed = (p.a, p.b) if side == "a" else (p.b, p.a)
     if matrix is not None:
-        order = sorted(range(len(p.layout)), key=lambda i: (p.layout[i][0] != "g", p.layout[i][0] != side))
+        order = sorted(range(len(p.layout)), key=lambda i: f"ge{side}ab".index(p.layout[i][0]))
         runs = widen(matrix).reshape([size for _, size in p.layout])
-        matrix = runs.transpose(order).reshape(p.size("g"), p.size(side), -1)
+        matrix = runs.transpose(order).reshape(p.size("ge"), p.size(side), -1)
     if is_index(kept):
         rows = 1 if matrix is None else jnp.take_along_axis(matrix, kept[..., None], 1, mode="clip")
         each = (widen(summed) * rows).sum(2)
         return jnp.zeros((len(kept), p.size(side)), each.dtype).at[jnp.arange(len(kept))[:, None], kept].add(each)
     if matrix is None:
-        return (widen(kept) * (1 if is_index(summed) else widen(summed).sum(2, keepdims=True))).sum(1)
-    return (widen(kept) * gram(summed, matrix)).sum(1)
+        each = widen(kept) * (1 if is_index(summed) else widen(summed).sum(2, keepdims=True))
+    else:
+        each = widen(kept) * (gram(summed, matrix) if p.e is None else times_own_matrix(widen(summed), matrix.mT, p))
+    return each.sum(1) if p.e is None else jnp.zeros((p.size("ge"), p.size(side)), each.dtype).at[p.slots()].add(each)
 
 # %% ../../nbs/internals/clipping/2_entrywise.ipynb #07b6250d
 def sum_entries(part: Product | Weighted | Spread, shape: Sequence[int]) -> jax.Array:

@@ -4,10 +4,11 @@
 
 # %% auto #0
 __all__ = ['MAX_KERNEL', 'NotFactored', 'Product', 'is_index', 'make_product', 'multiply_out', 'arrange', 'dense', 'runs_by_axis',
-           'transpose_product', 'map_axes', 'map_axis', 'slice_product', 'stack_product', 'sum_product', 'gram',
-           'roundings', 'are_thin', 'of_factors', 'of_dot', 'patches', 'of_conv', 'of_rows', 'of_scatter']
+           'other_axes', 'transpose_product', 'map_axes', 'map_axis', 'slice_product', 'stack_product', 'sum_product',
+           'gram', 'roundings', 'times_own_matrix', 'are_thin', 'group_axes', 'of_factors', 'of_dot', 'patches',
+           'of_conv', 'of_rows', 'of_scatter']
 
-# %% ../../nbs/internals/clipping/1_factors.ipynb #444fd30d
+# %% ../../nbs/internals/clipping/1_factors.ipynb #420bdac1
 import dataclasses
 import functools
 import itertools
@@ -19,9 +20,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._core.checks import widen
+from .routing import routed_dot, routed_outer
+from .._core.checks import wide_dtype, widen
 
-# %% ../../nbs/internals/clipping/1_factors.ipynb #2786d0d7
+# %% ../../nbs/internals/clipping/1_factors.ipynb #3d31ac96
 _Runs = tuple[tuple[str, int], ...]
 
 
@@ -32,10 +34,11 @@ class NotFactored(Exception):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Product:
-    """The array of `shape` whose entries, ordered by `layout`, are `Σₜ a[g, t, i]·b[g, t, j]`.
+    """The array of `shape` whose entries, ordered by `layout`, are `Σₜ a[g, t, i]·b[g, t, j]`, for each expert apart.
 
     Attributes:
         source: what made it, for `explain_clipping`
+        e: the expert of each term, if there are experts
     """
 
     a: jax.Array
@@ -43,40 +46,55 @@ class Product:
     layout: _Runs = dataclasses.field(metadata={"static": True})
     shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     source: str = dataclasses.field(metadata={"static": True})  # what made it, for `explain_clipping`
+    e: Any = None  # the expert of each term, if there are experts
 
-    def size(self, side: str) -> int:
-        "G, m or n, for the side `g`, `a` or `b`."
-        return math.prod(size for s, size in self.layout if s == side)
+    def size(self, sides: str) -> int:
+        "G, E, m or n, for the side `g`, `e`, `a` or `b`; for several sides, the product."
+        return math.prod(size for side, size in self.layout if side in sides)
+
+    def factors(self) -> dict[str, jax.Array]:
+        return {side: getattr(self, side) for side in "abe" if getattr(self, side) is not None}
+
+    def slots(self) -> jax.Array:
+        "Which of the `G·E` matrices each term adds to."
+        return self.size("e") * jnp.arange(self.size("g"))[:, None] + self.e
+
+    def changed(self, layout: Sequence[tuple[str, int]], shape: Sequence[int], **factors: Any) -> "Product":
+        return make_product(**self.factors() | factors, layout=layout, shape=shape, source=self.source)
 
 
 def is_index(factor: jax.Array) -> bool:
     "Whether a factor holds the positions of ones."
     return jnp.issubdtype(factor.dtype, jnp.integer)
 
-# %% ../../nbs/internals/clipping/1_factors.ipynb #c409134c
-def make_product(a: Any, b: Any, layout: Sequence[tuple[str, int]], shape: Sequence[int], source: str) -> Product:
+# %% ../../nbs/internals/clipping/1_factors.ipynb #58b584a1
+def make_product(
+    a: Any, b: Any, layout: Sequence[tuple[str, int]], shape: Sequence[int], source: str, e: Any = None
+) -> Product:
     "A product in its standard form."
     runs = itertools.groupby((run for run in layout if run[1] != 1), key=lambda run: run[0])
     merged = tuple((side, math.prod(size for _, size in group)) for side, group in runs)
-    if next((side for side, _ in merged if side != "g"), "a") == "b":
-        a, b, merged = b, a, tuple(({"a": "b", "b": "a", "g": "g"}[side], size) for side, size in merged)
-    return Product(a, b, merged, tuple(shape), source)
+    if next((side for side, _ in merged if side in "ab"), "a") == "b":
+        a, b, merged = b, a, tuple(({"a": "b", "b": "a"}.get(side, side), size) for side, size in merged)
+    return Product(a, b, merged, tuple(shape), source, e if "e" in dict(merged) else None)
 
 
 def multiply_out(p: Product, onto: jax.Array | None = None) -> jax.Array:
-    "The `(G, m, n)` entries of a product, in at least float32, added to `onto` if given."
-    if not (is_index(p.a) or is_index(p.b)):
+    "The `(G·E, m, n)` entries of a product, in at least float32, added to `onto` if given."
+    if not any(map(is_index, p.factors().values())):
         full = jnp.einsum("gtm,gtn->gmn", widen(p.a), widen(p.b), precision="highest")
         return full if onto is None else onto + full
-    rows = widen(p.b if is_index(p.a) else p.a)
-    onto = jnp.zeros([p.size(side) for side in "gab"], rows.dtype) if onto is None else onto
-    groups, rows = jnp.arange(p.size("g"))[:, None], rows.astype(onto.dtype)
+    if onto is None:
+        onto = jnp.zeros((p.size("ge"), p.size("a"), p.size("b")), wide_dtype(p.a.dtype, p.b.dtype))
+    if p.e is not None:
+        return routed_outer(lax.collapse(p.a, 0, 2), lax.collapse(p.b, 0, 2), p.slots().ravel(), onto)
+    groups, rows = jnp.arange(p.size("g"))[:, None], (p.b if is_index(p.a) else p.a).astype(onto.dtype)
     return onto.at[groups, p.a].add(rows) if is_index(p.a) else onto.at[groups, :, p.b].add(rows)
 
 
 def arrange(entries: jax.Array, p: Product) -> jax.Array:
-    "`(G, m, n)` entries in the layout and shape of `p`."
-    order = sorted(range(len(p.layout)), key=lambda i: "gab".index(p.layout[i][0]))
+    "`(G·E, m, n)` entries in the layout and shape of `p`."
+    order = sorted(range(len(p.layout)), key=lambda i: "geab".index(p.layout[i][0]))
     runs = entries.reshape([p.layout[i][1] for i in order])
     return runs.transpose([order.index(i) for i in range(len(order))]).reshape(p.shape)
 
@@ -85,7 +103,7 @@ def dense(p: Product) -> jax.Array:
     "The array that `p` stands for."
     return arrange(multiply_out(p), p)
 
-# %% ../../nbs/internals/clipping/1_factors.ipynb #b53dd92b
+# %% ../../nbs/internals/clipping/1_factors.ipynb #e39e2242
 def runs_by_axis(p: Product) -> list[list[tuple[str, int]]]:
     "The layout, cut into the runs that make up each axis."
     left, axes = list(p.layout), []
@@ -103,20 +121,25 @@ def runs_by_axis(p: Product) -> list[list[tuple[str, int]]]:
     return axes
 
 
+def other_axes(x: Any, *taken: Sequence[int]) -> list[int]:
+    "The axes of an array or a product that are in none of these groups."
+    return [axis for axis in range(len(getattr(x, "shape", ()))) if axis not in itertools.chain(*taken)]
+
+
 def _reorder(x: jax.Array, axis: int, sizes: list[int], order: list[int]) -> jax.Array:
     "View one axis of `x` as several of these sizes, and put those in this order."
     parts = x.reshape(*x.shape[:axis], *sizes, *x.shape[axis + 1 :])
     moved = [*range(axis), *(axis + i for i in order), *range(axis + len(sizes), parts.ndim)]
     return parts.transpose(moved).reshape(x.shape)
 
-# %% ../../nbs/internals/clipping/1_factors.ipynb #968be97d
+# %% ../../nbs/internals/clipping/1_factors.ipynb #4ad2d30f
 def transpose_product(p: Product, permutation: Sequence[int]) -> Product:
     "`p` with its axes permuted."
     axes = runs_by_axis(p)
     runs = {(axis, i): run for axis, parts in enumerate(axes) for i, run in enumerate(parts)}
     moved = [(axis, i) for axis in permutation for i in range(len(axes[axis]))]
-    factors = {"a": p.a, "b": p.b}
-    for side in "gab":
+    factors = p.factors()
+    for side in "geab":
         before = [place for place in runs if runs[place][0] == side]
         sizes, order = [runs[place][1] for place in before], [before.index(x) for x in moved if x in before]
         if order == sorted(order):
@@ -128,21 +151,19 @@ def transpose_product(p: Product, permutation: Sequence[int]) -> Product:
             factors[side] = jnp.ravel_multi_index([digits[i] for i in order], [sizes[i] for i in order], mode="clip")
         else:
             factors[side] = _reorder(factors[side], 2, sizes, order)
-    shape = [p.shape[axis] for axis in permutation]
-    return make_product(factors["a"], factors["b"], [runs[place] for place in moved], shape, p.source)
+    return p.changed([runs[place] for place in moved], [p.shape[axis] for axis in permutation], **factors)
 
-# %% ../../nbs/internals/clipping/1_factors.ipynb #bd8f090c
+# %% ../../nbs/internals/clipping/1_factors.ipynb #fb196ee4
 def map_axes(p: Product, axes: Sequence[int], fn: Callable[[jax.Array], jax.Array]) -> Product:
     "Move `axes` to the end and apply the linear `fn`, which gets three leading axes that it must leave alone."
-    p = transpose_product(p, [*(axis for axis in range(len(p.shape)) if axis not in axes), *axes])
+    p = transpose_product(p, [*other_axes(p, axes), *axes])
     kept, runs = len(p.shape) - len(axes), runs_by_axis(p)
     sides = {side for parts in runs[kept:] for side, _ in parts}
     if sides not in ({"a"}, {"b"}) or is_index(factor := getattr(p, side := sides.pop())):
         raise NotFactored
     mapped = fn(widen(factor).reshape(*factor.shape[:2], -1, *p.shape[kept:]))
-    factors = {"a": p.a, "b": p.b, side: mapped.reshape(*factor.shape[:2], -1)}
     layout = [*itertools.chain(*runs[:kept]), (side, math.prod(mapped.shape[3:]))]
-    return make_product(factors["a"], factors["b"], layout, p.shape[:kept] + mapped.shape[3:], p.source)
+    return p.changed(layout, p.shape[:kept] + mapped.shape[3:], **{side: mapped.reshape(*factor.shape[:2], -1)})
 
 
 def map_axis(p: Product, axis: int, fn: Callable[[jax.Array], jax.Array]) -> Product:
@@ -150,43 +171,37 @@ def map_axis(p: Product, axis: int, fn: Callable[[jax.Array], jax.Array]) -> Pro
     last = len(p.shape) - 1
     return transpose_product(map_axes(p, [axis], fn), [*range(axis), last, *range(axis, last)])
 
-# %% ../../nbs/internals/clipping/1_factors.ipynb #12864ada
-def _pick_rows(p: Product, span: slice) -> Product:
-    "`p` sliced along a first axis that `p.a` indexes. Terms that fall outside become zero."
-    kept, inner = range(p.shape[0])[span], p.size("a") // p.shape[0]
-    row, between = jnp.divmod(p.a // inner - kept.start, kept.step)
-    inside = (between == 0) & (row >= 0) & (row < len(kept))
-    a, b = jnp.where(inside, row * inner + p.a % inner, 0), jnp.where(inside[..., None], p.b, 0)
-    layout = [("a", len(kept)), *itertools.chain(*runs_by_axis(p)[1:])]
-    return make_product(a, b, layout, (len(kept), *p.shape[1:]), p.source)
-
-
+# %% ../../nbs/internals/clipping/1_factors.ipynb #597fe610
 def slice_product(p: Product, axis: int, span: slice) -> Product:
-    "`p` sliced along `axis`. On an axis of groups, that slices both factors."
-    sides, last = {side for side, _ in runs_by_axis(p)[axis]}, len(p.shape) - 1
-    if sides != {"g"} and sides != {side for side in "ab" if is_index(getattr(p, side))}:
+    "`p` sliced along `axis`. That picks groups, or columns of a factor, or zeroes the terms that point elsewhere."
+    sides, last = "".join({side for side, _ in runs_by_axis(p)[axis]}), len(p.shape) - 1
+    if sides not in ["g", *(side for side, x in p.factors().items() if is_index(x))]:
         return map_axis(p, axis, lambda x: x[..., span])
     p = transpose_product(p, [axis, *range(axis), *range(axis + 1, last + 1)])
-    if sides == {"g"}:
-        a, b = (x.reshape(p.shape[0], -1, *x.shape[1:])[span] for x in (p.a, p.b))
-        p = stack_product(Product(a, b, tuple(itertools.chain(*runs_by_axis(p)[1:])), p.shape[1:], p.source))
+    side, kept, factors = p.layout[0][0], range(p.shape[0])[span], p.factors()
+    if side == "g":
+        factors = jax.tree.map(lambda x: lax.collapse(x.reshape(p.shape[0], -1, *x.shape[1:])[span], 0, 2), factors)
     else:
-        p = _pick_rows(p, span)
+        index, inner = factors.pop(side), p.size(side) // p.shape[0]
+        row, between = jnp.divmod(index // inner - kept.start, kept.step)
+        inside = (between == 0) & (row >= 0) & (row < len(kept))
+        factors = {name: jnp.where(inside[..., None], x, 0) for name, x in factors.items()}
+        factors[side] = jnp.where(inside, row * inner + index % inner, 0)
+    p = p.changed([(side, len(kept)), *itertools.chain(*runs_by_axis(p)[1:])], (len(kept), *p.shape[1:]), **factors)
     return transpose_product(p, [*range(1, axis + 1), 0, *range(axis + 1, last + 1)])
 
-# %% ../../nbs/internals/clipping/1_factors.ipynb #450b164e
+# %% ../../nbs/internals/clipping/1_factors.ipynb #df985743
 def stack_product(p: Product) -> Product:
     "From a product whose factors have an extra first axis, as `scan` and `vmap` return it, the stacked array."
-    length = len(p.a)
-    a, b = (x.reshape(-1, *x.shape[2:]) for x in (p.a, p.b))
-    return make_product(a, b, [("g", length), *p.layout], (length, *p.shape), p.source)
+    factors = {side: lax.collapse(x, 0, 2) for side, x in p.factors().items()}
+    return p.changed([("g", len(p.a)), *p.layout], (len(p.a), *p.shape), **factors)
 
 
 def sum_product(p: Product, axes: Sequence[int]) -> Product:
     "`p` summed over `axes`."
-    p = transpose_product(p, [*axes, *(axis for axis in range(len(p.shape)) if axis not in axes)])
+    p = transpose_product(p, [*axes, *other_axes(p, axes)])
     runs = runs_by_axis(p)
-    summed = {side: math.prod(n for parts in runs[: len(axes)] for s, n in parts if s == side) for side in "gab"}
+    summed = {side: math.prod(n for parts in runs[: len(axes)] for s, n in parts if s == side) for side in "geab"}
 
     def shrink(x: jax.Array, side: str) -> jax.Array:
         if summed[side] > 1 and is_index(x):
@@ -196,10 +211,10 @@ def sum_product(p: Product, axes: Sequence[int]) -> Product:
         x = x.reshape(summed["g"], -1, *x.shape[1:]).swapaxes(0, 1)
         return x.reshape(len(x), -1, *x.shape[3:])
 
-    layout = list(itertools.chain(*runs[len(axes) :]))
-    return make_product(shrink(p.a, "a"), shrink(p.b, "b"), layout, p.shape[len(axes) :], p.source)
+    factors = {side: shrink(x, side) for side, x in p.factors().items()}
+    return p.changed(list(itertools.chain(*runs[len(axes) :])), p.shape[len(axes) :], **factors)
 
-# %% ../../nbs/internals/clipping/1_factors.ipynb #c116d32f
+# %% ../../nbs/internals/clipping/1_factors.ipynb #abb82e97
 _GRAM_CHUNK = 1024
 
 
@@ -221,19 +236,25 @@ def roundings(width: int) -> int:
     "How often `gram` may round a product of rows this wide."
     return min(width, _GRAM_CHUNK) + width // _GRAM_CHUNK
 
-# %% ../../nbs/internals/clipping/1_factors.ipynb #a630ab77
+
+def times_own_matrix(x: jax.Array, matrices: jax.Array, p: Product) -> jax.Array:
+    "Each term's rows in `x: (G, T, ..., k)` times the one of `matrices: (G·E, k, n)` that it has in the routed `p`."
+    route = jnp.repeat(p.slots().ravel(), math.prod(x.shape[2:-1]))
+    return routed_dot(lax.collapse(x, 0, -1), matrices, route, precision="highest").reshape(*x.shape[:-1], -1)
+
+# %% ../../nbs/internals/clipping/1_factors.ipynb #fdb44517
 def are_thin(products: Sequence[Product]) -> bool:
     "Whether these products of one shape, at least one, are smaller as factors than their sum is as an array."
     uses = sum(p.a.shape[1] for p in products)
 
     def width(p: Product, side: str) -> int:  # a one-hot factor takes no room, but its Gram matrix does
-        return min(uses, p.size(side)) if is_index(getattr(p, side)) else p.size(side)
+        return uses if side == "e" else min(uses, p.size(side)) if is_index(getattr(p, side)) else p.size(side)
 
-    held = sum(p.size("g") * p.a.shape[1] * (width(p, "a") + width(p, "b")) for p in products)
+    held = sum(p.size("g") * p.a.shape[1] * width(p, side) for p in products for side in p.factors())
     return bool(products) and held < math.prod(products[0].shape)
 
-# %% ../../nbs/internals/clipping/1_factors.ipynb #6f5da9f8
-def _group_axes(x: Any, *groups: Sequence[int]) -> jax.Array:
+# %% ../../nbs/internals/clipping/1_factors.ipynb #cf2fcb5e
+def group_axes(x: Any, *groups: Sequence[int]) -> jax.Array:
     "`x` with one axis for each group of its axes."
     moved = jnp.transpose(x, list(itertools.chain(*groups)))
     return moved.reshape([math.prod(jnp.shape(x)[axis] for axis in group) for group in groups])
@@ -246,10 +267,8 @@ def of_factors(a: jax.Array, b: jax.Array, shape: Sequence[int], source: str) ->
 
 def of_dot(lhs: Any, rhs: Any, shape: Sequence[int], *, dimension_numbers: Any, **_: Any) -> Product:
     "The result of `dot_general`."
-    a, b = (
-        _group_axes(x, batch, summed, [axis for axis in range(jnp.ndim(x)) if axis not in (*batch, *summed)])
-        for x, summed, batch in zip((lhs, rhs), *dimension_numbers, strict=True)
-    )
+    sides = zip((lhs, rhs), *dimension_numbers, strict=True)
+    a, b = (group_axes(x, batch, summed, other_axes(x, batch, summed)) for x, summed, batch in sides)
     return of_factors(a, b, shape, "matrix product")
 
 # %% ../../nbs/internals/clipping/1_factors.ipynb #8aa949db
@@ -265,7 +284,7 @@ def patches(x: jax.Array, counts: Sequence[int], window: Sequence[int], params: 
         x = jnp.stack(shifted, 1 + len(window))
     return x
 
-# %% ../../nbs/internals/clipping/1_factors.ipynb #b5b17755
+# %% ../../nbs/internals/clipping/1_factors.ipynb #c35da325
 MAX_KERNEL = 1024  # a result with more places is an image
 
 
@@ -276,17 +295,17 @@ def of_conv(lhs: Any, rhs: Any, shape: Sequence[int], **params: Any) -> Product:
     if math.prod(counts) > MAX_KERNEL:
         raise NotFactored
     a = patches(jnp.transpose(lhs, [c, *space, n]), counts, [rhs.shape[axis] for axis in window], params)
-    b = _group_axes(rhs, [inner, *window], [out])
+    b = group_axes(rhs, [inner, *window], [out])
     terms, by_batch, by_feature = len(b), params["batch_group_count"], params["feature_group_count"]
     groups = by_batch * by_feature
-    a = _group_axes(a.reshape(by_feature, terms, math.prod(counts), by_batch, -1), [0, 3], [1], [2, 4])
+    a = group_axes(a.reshape(by_feature, terms, math.prod(counts), by_batch, -1), [0, 3], [1], [2, 4])
     b = b.reshape(terms, groups, -1).swapaxes(0, 1)
     layout = [("a", a.shape[2]), ("g", groups), ("b", b.shape[2])]
     axes = [*out_axes[2:], *out_axes[:2]]  # the order that the layout describes
     p = make_product(a, b, layout, [shape[axis] for axis in axes], "convolution")
     return transpose_product(p, [axes.index(axis) for axis in range(len(shape))])
 
-# %% ../../nbs/internals/clipping/1_factors.ipynb #f616ee8a
+# %% ../../nbs/internals/clipping/1_factors.ipynb #1a06f15f
 def of_rows(rows: jax.Array, starts: dict[int, Any], window: list[int], shape: Sequence[int], clip: bool) -> Product:
     "Zeros of `shape`, plus each of `rows: (T, n)` as a `window` placed at its `starts`, which are given by axis."
     looked_up = [axis for axis in range(len(shape)) if window[axis] != shape[axis]]
@@ -313,7 +332,7 @@ def of_scatter(
     sizes = iter(jnp.shape(updates)[axis] for axis in inside)
     single = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
     window = [1 if axis in single else next(sizes) for axis in range(len(shape))]
-    rows = _group_axes(updates, [axis for axis in range(jnp.ndim(updates)) if axis not in inside], inside)
+    rows = group_axes(updates, other_axes(updates, inside), inside)
     starts = {axis: jnp.ravel(indices[..., i]) for i, axis in enumerate(numbers.scatter_dims_to_operand_dims)}
     for axis, along in zip(numbers.operand_batching_dims, numbers.scatter_indices_batching_dims, strict=True):
         starts[axis] = lax.broadcasted_iota(jnp.int32, indices.shape[:-1], along).ravel()  # a table for each index

@@ -6,7 +6,7 @@
 __all__ = ['Rules', 'Term', 'Known', 'whole_term', 'unfactored', 'part_value', 'whole_products', 'map_products', 'Rule',
            'with_terms']
 
-# %% ../../nbs/internals/clipping/4_interpreter.ipynb #9f935f69
+# %% ../../nbs/internals/clipping/4_interpreter.ipynb #a9361feb
 import dataclasses
 import functools
 import math
@@ -20,6 +20,7 @@ from jax import lax
 
 from .cpu_routes import by_platform, has_cpu_route
 from .entrywise import Spread, Weighted
+from .experts import bind_ragged, holds, is_ragged
 from .factors import NotFactored, Product, dense, stack_product, sum_product
 from .._core.checks import is_float, widen
 from .._core.flow import PASS_THROUGH, body_marks, dependents, needed_by
@@ -35,7 +36,6 @@ from jaxutils._core.jaxprs import (
     run_jaxpr,
     scan_counts,
     scan_options,
-    trace_call,
 )
 from .._core.meshes import on_auto_axes
 
@@ -144,9 +144,11 @@ def _apply_rule(rules: Rules, eqn: Eqn, operands: list[Known], position: int, pl
     simple = len(found) <= 1 and all(isinstance(t.part, Spread) and t.part.shape == value.shape for t in found)
     return plain._replace(terms=found) if simple or not plain.shared else plain
 
-# %% ../../nbs/internals/clipping/4_interpreter.ipynb #a845d3a3
+# %% ../../nbs/internals/clipping/4_interpreter.ipynb #8740ef6a
 def _values(eqn: Eqn, operands: list[Known]) -> list[Any]:
     values = [x.value for x in operands]
+    if holds(eqn, is_ragged):
+        return bind_ragged(eqn, values)
     if not has_cpu_route(eqn):
         return bind_on_auto_axes(eqn, values)
     return [by_platform(eqn, values, [x.shared for x in operands], lambda *xs: bind_on_auto_axes(eqn, xs)[0])]
@@ -189,24 +191,24 @@ def _held_back(rules: Rules, eqn: Eqn, operands: list[Known], wanted: list[bool]
     held = dict(zip(free, lax.optimization_barrier([operands[i].value for i in free]), strict=True))
     return [unfactored(held[i]) if i in held else x for i, x in enumerate(operands)]
 
-# %% ../../nbs/internals/clipping/4_interpreter.ipynb #24c20d0d
+# %% ../../nbs/internals/clipping/4_interpreter.ipynb #a099c5d2
 def with_terms(
     rules: Rules,
-    fn: Callable[[Any], tuple[list[Any], Any]],  # From an example to a list of arrays, and anything else
-    example: Any,  # All that differs between examples. What `fn` closes over is shared
+    traced: tuple[Jaxpr, list[Any], Any],  # `trace_call` of a function that gives a list of arrays, and anything else
+    example: Any,  # Its argument: all that differs between examples. What it closes over is shared
     use: Callable[[list[Known]], Any] = list,  # Gets those arrays with their terms
-) -> tuple[Any, Any]:  # The result of `use`, and the rest of that of `fn`
-    """Call `fn`, and find the terms of the arrays that it returns.
+) -> tuple[Any, Any]:  # The result of `use`, and the rest of that of the function
+    """Run a traced function, and find the terms of the arrays that it returns.
 
     Args:
-        fn: From an example to a list of arrays, and anything else
-        example: All that differs between examples. What `fn` closes over is shared
+        traced: `trace_call` of a function that gives a list of arrays, and anything else
+        example: Its argument: all that differs between examples. What it closes over is shared
         use: Gets those arrays with their terms
 
     Returns:
-        The result of `use`, and the rest of that of `fn`
+        The result of `use`, and the rest of that of the function
     """
-    jaxpr, consts, (leaves, rest) = trace_call(fn, example)
+    jaxpr, consts, (leaves, rest) = traced
     outputs = [True] * len(leaves) + [False] * len(jax.tree.leaves(rest))
 
     def run(consts: list[Any], args: list[Any]) -> tuple[Any, Any]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RULES']
 
-# %% ../../nbs/internals/clipping/5_rules.ipynb #b2897e62
+# %% ../../nbs/internals/clipping/5_rules.ipynb #769bd3b1
 import dataclasses
 import functools
 import math
@@ -27,10 +27,12 @@ from jaxutils._clipping.entrywise import (
     sum_entries,
     times_matrix,
 )
+from .experts import dot_labels, of_ragged
 from jaxutils._clipping.factors import (
     NotFactored,
     Product,
     are_thin,
+    dense,
     is_index,
     make_product,
     map_axes,
@@ -40,9 +42,11 @@ from jaxutils._clipping.factors import (
     of_factors,
     of_rows,
     of_scatter,
+    other_axes,
     runs_by_axis,
     slice_product,
     sum_product,
+    times_own_matrix,
     transpose_product,
 )
 from .interpreter import Known, Rule, Term, map_products, unfactored, whole_products, whole_term
@@ -210,32 +214,49 @@ _MOVING = {
     **dict.fromkeys(["convert_element_type", "copy", "sharding_constraint", "reshard"], Rule(_same)),
 }
 
-# %% ../../nbs/internals/clipping/5_rules.ipynb #a68fa108
-def _contract(p: Product, other: jax.Array, summed: Any, batch: Any) -> Product:
+# %% ../../nbs/internals/clipping/5_rules.ipynb #c05bf3a6
+def _contract(p: Product, other: jax.Array, summed: Sequence[int], batch: Sequence[int]) -> Product:
     "`p` times `other`, whose axes are all of `batch` as one, then `summed`, then its own."
-    if any(side != "g" for axis in batch for side, _ in runs_by_axis(p)[axis]):
+    order = [*batch, *other_axes(p, batch)]
+    p = transpose_product(p, order)
+    sides = [side for runs in runs_by_axis(p)[: len(batch)] for side, _ in runs]
+    if set(sides) - {"g", "e"} or ("e" in sides and (len(other) != p.size("ge") or sides != sorted(sides)[::-1])):
         raise NotFactored
-    order = [*batch, *(axis for axis in range(len(p.shape)) if axis not in batch)]
     axes = (range(4, 4 + len(summed)), range(1, 1 + len(summed))), ([0], [0])
 
     def apply(factor: jax.Array) -> jax.Array:
+        if "e" in sides:
+            rows, own = lax.collapse(factor, 3), other.shape[1 + len(summed) :]
+            return times_own_matrix(rows, other.reshape(len(other), rows.shape[3], -1), p).reshape(rows.shape[:3] + own)
         dtype, grouped = jnp.result_type(factor, other), factor.reshape(len(other), -1, *factor.shape[1:])
         return lax.collapse(lax.dot_general(grouped.astype(dtype), other.astype(dtype), axes, "highest"), 0, 2)
 
-    mapped = map_axes(transpose_product(p, order), [order.index(axis) for axis in summed], apply)
-    return dataclasses.replace(mapped, source="low-rank update")
+    return dataclasses.replace(map_axes(p, [order.index(axis) for axis in summed], apply), source="low-rank update")
 
-
-def _through(x: Known, other: Any, summed: Any, batch: Any) -> list[Product]:
-    "The terms of `dot_general(x, other)`, if `x` is a sum of products that are smaller than itself."
-    if not are_thin(products := whole_products(x)):
+# %% ../../nbs/internals/clipping/5_rules.ipynb #014c3f1b
+def _through(x: Known, other: Known, dimensions: Any, labels: list[list[int]], size: int) -> list[Term] | jax.Array:
+    "`dot_general(x, other)`, term by term. `labels` name the axes of both, and of the result, which has this `size`."
+    (summed, its_summed), (batch, its_batch) = dimensions
+    (own, its, result), shape = labels, jnp.shape(x.value)
+    spreads = [t.part for t in x.terms if isinstance(t.part, Spread) and t.part.shape == shape]
+    products = whole_products(x._replace(terms=[t for t in x.terms if not any(t.part is s for s in spreads)]))
+    adapter = other.shared and not x.shared and jnp.size(other.value) + size < math.prod(shape)
+    if not (adapter or (are_thin(products) and not spreads)) or any(s.matrix is None for s in spreads):
         raise NotFactored
-    leading = [*batch[1], *summed[1]]
-    other = lax.collapse(jnp.moveaxis(widen(other), leading, range(len(leading))), 0, len(batch[1]))
-    return [_contract(p, other, summed[0], batch[0]) for p in products]
+    moved = jnp.moveaxis(widen(other.value), [*its_batch, *its_summed], range(len(its_batch) + len(its_summed)))
+    made = [own[i] for i in (*batch, *other_axes(x.value, batch, summed))] + [i for i in its if i not in own]
+    products = [_contract(p, lax.collapse(moved, 0, len(batch)), summed, batch) for p in products]
+    products = [transpose_product(p, [made.index(label) for label in result]) for p in products]
+    if not spreads:
+        return [term for p in products for term in whole_term(p)]
+    arrays = [dense(p) for p in products]
+    for s in spreads:
+        by = widen(jnp.squeeze(s.by)), [label for label, n in zip(own, jnp.shape(s.by), strict=True) if n > 1]
+        arrays.append(jnp.einsum(*by, widen(s.matrix), own, widen(other.value), its, result, precision="highest"))
+    return functools.reduce(jnp.add, arrays)
 
-# %% ../../nbs/internals/clipping/5_rules.ipynb #22a6bce1
-def _dot(lhs: Known, rhs: Known, shape: tuple[int, ...], **params: Any) -> list[Term]:
+# %% ../../nbs/internals/clipping/5_rules.ipynb #d1cbc5ba
+def _dot(lhs: Known, rhs: Known, shape: tuple[int, ...], **params: Any) -> list[Term] | jax.Array:
     if not (is_float(lhs.value) and is_float(rhs.value)):
         raise NotFactored
     summed, batch = params["dimension_numbers"]
@@ -243,21 +264,17 @@ def _dot(lhs: Known, rhs: Known, shape: tuple[int, ...], **params: Any) -> list[
         if matrix.shared and not summed[0] and jnp.ndim(by.value) == len(own):
             column = jnp.expand_dims(jnp.transpose(by.value, own), range(len(own), len(shape)))
             return whole_term(Spread(column, jnp.moveaxis(matrix.value, its, range(len(its))), shape))
-    try:
+    left, right, result = dot_labels(lhs.value, rhs.value, (summed, batch))
+    with suppress(NotFactored):
         if jnp.size(lhs.value) > jnp.size(rhs.value):
-            products = _through(lhs, rhs.value, summed, batch)
-        else:
-            kept = jnp.ndim(rhs.value) - len(summed[1])
-            order = [*range(len(batch[1])), *range(kept, len(shape)), *range(len(batch[1]), kept)]
-            products = [transpose_product(p, order) for p in _through(rhs, lhs.value, summed[::-1], batch[::-1])]
-    except NotFactored:
-        products = [of_dot(lhs.value, rhs.value, shape, **params)]
-    return [term for p in products for term in whole_term(p)]
+            return _through(lhs, rhs, (summed, batch), [left, right, result], math.prod(shape))
+        return _through(rhs, lhs, (summed[::-1], batch[::-1]), [right, left, result], math.prod(shape))
+    return whole_term(of_dot(lhs.value, rhs.value, shape, **params))
 
 
-_DOT = Rule(_dot, lambda sizes, size: [n > size for n in sizes])
+_DOT = Rule(_dot, lambda sizes, size: [n >= size for n in sizes])
 
-# %% ../../nbs/internals/clipping/5_rules.ipynb #fea03470
+# %% ../../nbs/internals/clipping/5_rules.ipynb #3130a5ce
 def _convolved(lhs: Known, rhs: Known, shape: tuple[int, ...], **params: Any) -> list[Term]:
     n = shape[params["dimension_numbers"][2][1]]
     m, uses = math.prod(shape) // n, jnp.size(rhs.value) // n
@@ -268,6 +285,10 @@ def _convolved(lhs: Known, rhs: Known, shape: tuple[int, ...], **params: Any) ->
 
 def _scattered(onto: Known, indices: Known, updates: Known, shape: tuple[int, ...], **params: Any) -> list[Term]:
     return onto.terms + whole_term(of_scatter(jnp.asarray(indices.value), updates.value, shape, **params))
+
+
+def _ragged(lhs: Known, rhs: Known, sizes: Known, shape: tuple[int, ...], **params: Any) -> list[Term]:
+    return whole_term(of_ragged(lhs.value, rhs.value, sizes.value, shape, **params))
 
 
 def _tiled(product: Known, *operands: Known, shape: tuple[int, ...], factors: Any, **_: Any) -> list[Term]:
@@ -346,15 +367,18 @@ def _divided(x: Known, y: Known, shape: tuple[int, ...], **_: Any) -> list[Term]
 def _negated(x: Known, shape: tuple[int, ...], **_: Any) -> list[Term]:
     return _rescaled(x, Spread(np.full((1,) * len(shape), -1, np.float32), None, shape))
 
-# %% ../../nbs/internals/clipping/5_rules.ipynb #e354a99a
+# %% ../../nbs/internals/clipping/5_rules.ipynb #9fdf6fa4
 def _summed(x: Known, shape: tuple[int, ...], axes: Sequence[int], **_: Any) -> list[Term] | jax.Array:
     full = jnp.shape(x.value)
     parts = [_fill_term(term, full).part for term in x.terms]
     if parts and all(isinstance(part, Product | Weighted | Spread) and part.shape == full for part in parts):
         products = [getattr(part, "product", part) for part in parts if not isinstance(part, Spread)]
         kept = [1 if axis in axes else size for axis, size in enumerate(full)]
+        weighted = any(isinstance(part, Weighted) for part in parts) and all(
+            p.source != "convolution" for p in products
+        )
         with suppress(NotFactored):
-            if not products or are_thin(products):
+            if not products or weighted or are_thin(products):
                 return functools.reduce(jnp.add, [sum_entries(part, kept) for part in parts]).reshape(shape)
     return map_products(x, lambda p: sum_product(p, axes))
 
@@ -386,10 +410,11 @@ def _row_written(x: Known, row: Known, *starts: Known, shape: tuple[int, ...], *
     p = of_rows(entries, places, list(jnp.shape(row.value)), shape, clip=True)
     return _overwritten(x, row, p, all(start.shared for start in starts)) if x.terms else whole_term(p)
 
-# %% ../../nbs/internals/clipping/5_rules.ipynb #e194af30
+# %% ../../nbs/internals/clipping/5_rules.ipynb #112c5ccd
 RULES = _MOVING | {
     "dot_general": _DOT,
     "conv_general_dilated": Rule(_convolved, lambda sizes, size: [False, False]),
+    "ragged_dot_general": Rule(_ragged, lambda sizes, size: [False] * len(sizes)),
     "tiled_product": Rule(_tiled, lambda sizes, size: [False] * len(sizes)),
     "scatter-add": Rule(_scattered, lambda sizes, size: [True, False, False]),
     "mul": Rule(_multiplied),

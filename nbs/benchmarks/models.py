@@ -112,3 +112,71 @@ def decoder(
 
     text = np.random.default_rng(0).integers(vocabulary, size=(rows, length + 1))
     return _case(forward, text[:, :-1], text[:, 1:])
+
+
+def deep_mlp(rows: int, layers: int, width: int) -> Case:
+    """Dense layers with biases and `tanh`, each with leaves of its own, in a Python loop."""
+    rng = np.random.default_rng(0)
+    params = [
+        {"w": jnp.asarray(rng.normal(size=(width, width)) / width**0.5, jnp.float32), "b": jnp.zeros(width)}
+        for _ in range(layers)
+    ]
+
+    def loss_fn(params: Any, batch: Any, key: Any) -> jax.Array:
+        x, y = batch
+        for layer in params:
+            x = jnp.tanh(x @ layer["w"] + layer["b"])
+        return ((x - y) ** 2).mean(1)
+
+    return loss_fn, params, tuple(jnp.asarray(rng.normal(size=(2, rows, width)), jnp.float32))
+
+
+LLAMA = {"layers": 4, "width": 512, "hidden": 1408, "heads": 8, "kv_heads": 2, "vocabulary": 4096}
+
+
+def llama_lora(rows: int, length: int, rank: int) -> tuple[Case, Any]:
+    """Llama's architecture at the sizes `LLAMA`, with an adapter on every projection, and then its frozen weights.
+
+    The weights have the names and the layout of `transformers`, and the adapters are scaled by 2.
+    """
+    layers, width, hidden, heads, kv_heads, vocabulary = LLAMA.values()
+    rng, size = np.random.default_rng(0), width // heads
+
+    def normal(*shape: int) -> jax.Array:
+        return jnp.asarray(0.02 * rng.standard_normal(shape, np.float32))
+
+    outputs = {"q": width, "k": kv_heads * size, "v": kv_heads * size, "o": width}
+    shapes = {f"self_attn.{name}_proj": (n, width) for name, n in outputs.items()}
+    shapes |= {"mlp.gate_proj": (hidden, width), "mlp.up_proj": (hidden, width), "mlp.down_proj": (width, hidden)}
+    shapes = {f"model.layers.{i}.{name}": shape for i in range(layers) for name, shape in shapes.items()}
+    norms = [f"model.layers.{i}.{name}_layernorm" for i in range(layers) for name in ("input", "post_attention")]
+    frozen = {name: normal(*shape) for name, shape in shapes.items()}
+    frozen |= {name: normal(vocabulary, width) for name in ("model.embed_tokens", "lm_head")}
+    frozen |= {name: jnp.ones(width) for name in (*norms, "model.norm")}
+    adapters = {name: {"A": normal(rank, m), "B": normal(n, rank)} for name, (n, m) in shapes.items()}
+    angles = np.tile(np.arange(length)[:, None, None] * 1e4 ** (-np.arange(0, size, 2) / size), 2).astype(np.float32)
+
+    def rotate(x: jax.Array) -> jax.Array:
+        first, second = jnp.split(x, 2, -1)
+        return x * np.cos(angles) + jnp.concatenate([-second, first], -1) * np.sin(angles)
+
+    def loss_fn(adapters: Any, batch: Any, key: Any, frozen: Any) -> jax.Array:
+        def norm(name: str, x: jax.Array) -> jax.Array:
+            return x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6) * frozen[name]
+
+        def project(name: str, x: jax.Array) -> jax.Array:
+            return x @ frozen[name].T + 2 * (x @ adapters[name]["A"].T) @ adapters[name]["B"].T
+
+        x = frozen["model.embed_tokens"][batch[0]]
+        for layer in (f"model.layers.{i}" for i in range(layers)):
+            h = norm(f"{layer}.input_layernorm", x)
+            q, k, v = (project(f"{layer}.self_attn.{name}_proj", h).reshape(*x.shape[:2], -1, size) for name in "qkv")
+            h = jax.nn.dot_product_attention(rotate(q), rotate(k), v, is_causal=True)
+            x += project(f"{layer}.self_attn.o_proj", h.reshape(x.shape))
+            h = norm(f"{layer}.post_attention_layernorm", x)
+            h = jax.nn.silu(project(f"{layer}.mlp.gate_proj", h)) * project(f"{layer}.mlp.up_proj", h)
+            x += project(f"{layer}.mlp.down_proj", h)
+        return ju.softmax_cross_entropy(norm("model.norm", x) @ frozen["lm_head"].T, batch[1], "none")
+
+    text = jnp.asarray(rng.integers(vocabulary, size=(rows, length + 1)))
+    return (loss_fn, adapters, (text[:, :-1], text[:, 1:])), frozen
