@@ -49,7 +49,9 @@ website:
           - benchmarks/weights.ipynb
           - benchmarks/clipping.ipynb
           - benchmarks/clipping_cases.ipynb
+          - benchmarks/clipping_compile.ipynb
           - benchmarks/opacus.ipynb
+          - benchmarks/lora.ipynb
           - benchmarks/noise.ipynb
           - benchmarks/bands.ipynb
           - benchmarks/federated.ipynb

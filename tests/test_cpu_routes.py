@@ -5,13 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from test_ghost import KEY, conv, normal, per_row, weight
+from test_ghost import KEY, cases, conv, normal, per_row, weight
 
 import jaxutils as ju
 from jaxutils._clipping.interpreter import with_terms
 from jaxutils._core.jaxprs import trace_call
 
-SEEDS = [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 40))]
+SEEDS = cases(range(40), 0, 1)
 pytestmark = pytest.mark.usefixtures("quick_compile")
 
 

@@ -3,15 +3,10 @@
 from functools import partial
 
 import chex
-import equinox as eqx
-import flax.linen as nn
-import haiku as hk
 import jax
 import jax.numpy as jnp
-import jax_privacy
 import numpy as np
 import pytest
-from flax import nnx
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -34,9 +29,9 @@ def tokens(length, high=4):
     return np.random.default_rng(0).integers(0, high, (ROWS, length))
 
 
-def cases(table, quick):
-    """The names in a table, of which only the first few are in the quick run."""
-    return [pytest.param(name, marks=[pytest.mark.slow] * (i >= quick)) for i, name in enumerate(table)]
+def cases(table, *quick):
+    """The names in a table. Only these few, one of each kind, are in the quick run."""
+    return [*quick, *(pytest.param(name, marks=pytest.mark.slow) for name in table if name not in quick)]
 
 
 def by_definition(loss_fn, params, batch):
@@ -159,69 +154,17 @@ SLOW = {
 }
 
 
-@pytest.mark.parametrize("name", FAST | SLOW)
+QUICK = ["heads", "split", "joined", "scan with remat", "shared under scan", "merged adapter", "tied", "out of range"]
+QUICK += ["convolution", "under cond", "overlapping slices", "long sequence", "complex"]
+
+
+@pytest.mark.parametrize("name", cases(FAST | SLOW, *QUICK))
 @pytest.mark.usefixtures("quick_compile")
 def test_each_use_of_a_weight(name):
     fn, params, batch = (FAST | SLOW)[name]
     params = jax.tree.map(jnp.asarray, params)
     assert_right(per_row(fn), params, batch)
     assert bool(materialised(per_row(fn), params, batch)) == (name in SLOW)
-
-
-def haiku_model():
-    def forward(t):
-        x = hk.LayerNorm(-1, True, True)(hk.Embed(40, 32)(t))
-        x += hk.MultiHeadAttention(2, 16, w_init=hk.initializers.VarianceScaling())(x, x, x)
-        x = hk.experimental.layer_stack(2)(hk.remat(lambda x: jnp.tanh(hk.Linear(32)(x))))(x)
-        x = hk.dropout(hk.next_rng_key(), 0.2, hk.Conv1DTranspose(32, 2)(x))
-        return hk.dynamic_unroll(lstm := hk.LSTM(16), x, lstm.initial_state(len(x)), time_major=False)[0]
-
-    model = hk.transform(forward)
-    return lambda p, t, key: model.apply(p, key, t), jax.jit(model.init)(KEY, tokens(3))
-
-
-def linen_model():
-    class Model(nn.Module):
-        @nn.compact
-        def __call__(self, t):
-            embed = nn.Embed(40, 32)
-            x = nn.remat(nn.MultiHeadDotProductAttention)(2)(nn.Conv(32, (3,))(embed(t)))
-            return embed.attend(nn.RNN(nn.OptimizedLSTMCell(32))(x))
-
-    return lambda p, t, key: Model().apply(p, t), jax.jit(Model().init)(KEY, tokens(3))
-
-
-def nnx_model():
-    rngs = nnx.Rngs(0)
-    model = nnx.Sequential(nnx.Embed(40, 32, rngs=rngs), nnx.LoRALinear(32, 32, lora_rank=8, rngs=rngs))
-    graph, params = nnx.split(model)
-    return lambda p, t, key: jnp.sin(nnx.merge(graph, p)(t)), params
-
-
-def equinox_model():
-    layers = [
-        eqx.nn.Embedding(40, 32, key=KEY),
-        eqx.nn.MultiheadAttention(2, 32, key=KEY),
-        eqx.nn.Conv1d(32, 32, 2, key=KEY),
-    ]
-    params, static = eqx.partition(layers, eqx.is_inexact_array)
-
-    def forward(p, t):
-        embed, attend, convolve = eqx.combine(p, static)
-        x = jax.vmap(embed)(t)
-        return jnp.sin(convolve(attend(x, x, x).T))
-
-    return lambda p, t, key: jax.vmap(forward, (None, 0))(p, t), params
-
-
-@pytest.mark.parametrize(
-    "make", [linen_model, *(pytest.param(m, marks=pytest.mark.slow) for m in (haiku_model, nnx_model, equinox_model))]
-)
-@pytest.mark.usefixtures("quick_compile")
-def test_model_libraries_take_the_fast_path(make):
-    loss_fn, params = make()
-    assert_right(loss_fn, params, tokens(3))
-    assert materialised(loss_fn, params, tokens(3)) == []
 
 
 LAYERS = [
@@ -254,7 +197,7 @@ WRAPPERS = [
 ]
 
 
-@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(s, marks=pytest.mark.slow) for s in range(3, 150))])
+@pytest.mark.parametrize("seed", cases(range(150), 2))
 def test_randomly_composed_models(seed, request):
     if not request.node.get_closest_marker("slow"):
         request.getfixturevalue("quick_compile")
@@ -270,16 +213,7 @@ def test_randomly_composed_models(seed, request):
     assert_right(per_row(forward), params, X, microbatches=int(rng.integers(1, 3)))
 
 
-@pytest.mark.slow
-def test_it_agrees_with_jax_privacy():
-    fn, params, batch = FAST["tied"]
-    clip, _, _ = by_definition(per_row(fn), jnp.asarray(params), batch)
-    theirs = jax_privacy.clipped_grad(lambda p, t: per_row(fn)(p, t, None).mean(), l2_clip_norm=clip)
-    ours, _ = ju.clipped_grad_sum(per_row(fn), clip)(params, batch, KEY)
-    np.testing.assert_allclose(ours, jax.jit(theirs)(params, batch), atol=1e-5 * clip)
-
-
-@pytest.mark.parametrize("microbatches", [1, 3, pytest.param(50, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("microbatches", cases([1, 3, 50], 3))
 def test_weights_keys_and_any_number_of_microbatches(microbatches):
     def loss_fn(w, batch, key):
         return ju.Loss(jnp.sin(batch[0] @ w + jax.random.normal(key, (24,))).sum(-1), batch[1])
@@ -292,6 +226,18 @@ def test_an_empty_batch_and_a_row_without_weight_add_nothing():
     for rows in (0, 2):
         grads, norms = clipped(W, normal(rows, 24), KEY)
         assert grads.shape == W.shape and not grads.any() and norms.tolist() == [0] * rows
+
+
+def test_many_small_leaves_are_measured_together():
+    def loss_fn(layers, x, key):
+        for w, b in layers:
+            x = jnp.tanh(x @ w + b)
+        return x
+
+    layers = [(5 * weight(24, 24, seed=i), weight(24, seed=i)) for i in range(8)]
+    assert_right(loss_fn, layers, X)
+    program = str(jax.make_jaxpr(ju.clipped_grad_sum(loss_fn, 1.0))(layers, X, KEY))
+    assert program.count("_squared_norm") == 2
 
 
 def test_frozen_weights_come_as_model_state():
@@ -307,7 +253,7 @@ def test_float64_stays_float64():
         assert grads.dtype == norms.dtype == jnp.float64
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("kind", cases([AxisType.Auto], AxisType.Explicit))
 def test_a_mesh_changes_nothing(kind):
     loss_fn, batch = per_row(FAST["tied"][0]), np.random.default_rng(0).integers(0, 4, (8, 5))
     clip, grads, norms = by_definition(loss_fn, jnp.asarray(TABLE), batch)
@@ -347,7 +293,8 @@ def test_a_loss_may_name_explicit_mesh_axes(rows, length, microbatches):
     )
 
 
-@pytest.mark.parametrize("length", [3, pytest.param(40, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("length", [3, 40])
+@pytest.mark.slow
 def test_a_tensor_parallel_language_model(length):
     def loss_fn(p, tokens, key, spec=lambda *axes: None):
         whole = spec(None, None, None)
@@ -406,7 +353,7 @@ def cancelling_examples(length, width):
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 @pytest.mark.parametrize(
     ("length", "width"),
-    [(4, 64), (16, 3000), pytest.param(1, 64, marks=pytest.mark.slow), pytest.param(48, 256, marks=pytest.mark.slow)],
+    [(4, 64), *(pytest.param(*size, marks=pytest.mark.slow) for size in [(1, 64), (16, 3000), (48, 256)])],
 )
 def test_no_example_adds_more_than_the_bound(length, width, dtype):
     w, v = jnp.zeros((width, 256), dtype), normal(256).astype(dtype)

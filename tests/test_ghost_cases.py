@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from test_ghost import ROWS, TABLE, WILD, W, X, assert_right, materialised, normal, per_row, scan, tokens, weight
+from test_ghost import ROWS, TABLE, WILD, W, X, assert_right, cases, materialised, normal, per_row, scan, tokens, weight
 
 from jaxutils._clipping.factors import NotFactored, Product
 from jaxutils._clipping.interpreter import Term
@@ -43,7 +43,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", cases(CASES, "fused, then indexed", "tied to some rows", "joined tables"))
 @pytest.mark.usefixtures("quick_compile")
 def test_each_arrangement(name):
     fn, params, batch = CASES[name]

@@ -106,7 +106,7 @@ def explained(loss_fn, params, batch, state=None):
     return {row[0]: (row[2], row[4]) for row in table.rows}, int(table.footer.split()[0].replace(",", ""))
 
 
-@pytest.mark.parametrize("name", cases(LAYERS, 3))
+@pytest.mark.parametrize("name", cases(LAYERS, "ragged", "gathered"))
 def test_each_spelling_of_experts(name):
     loss_fn = mixture(LAYERS[name])
     assert_right(loss_fn, PARAMS, TOKENS)
@@ -127,7 +127,7 @@ OTHERS = {
 }
 
 
-@pytest.mark.parametrize("name", cases(OTHERS, 1))
+@pytest.mark.parametrize("name", cases(OTHERS))
 def test_experts_off_the_fast_path_are_right(name):
     assert_right(mixture(OTHERS[name]), PARAMS, TOKENS, microbatches=2)
 
@@ -142,7 +142,7 @@ def test_a_ragged_product_with_batch_axes(sizes):
     assert materialised(loss_fn, params, batch) == []
 
 
-@pytest.mark.parametrize("layer", [ragged, pytest.param(gathered, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("layer", cases([ragged, gathered]))
 def test_adapters_merged_into_experts(layer):
     def loss_fn(p, x, key, frozen):
         return mixture(layer)(frozen | {"experts": frozen["experts"] + p["a"] @ p["b"]}, x, key)
@@ -153,7 +153,7 @@ def test_adapters_merged_into_experts(layer):
     assert explained(loss_fn, shapes(a=(8, 4096, 8), b=(8, 8, 4096)), batch, frozen)[1] < 4 * 4096**2
 
 
-@pytest.mark.parametrize("layer", [ragged, pytest.param(gathered, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("layer", cases([gathered], ragged))
 def test_an_example_that_is_not_finite_leaves_the_others_in_its_tiles_alone(layer):
     clipped, spoilt = ju.clipped_grad_sum(mixture(layer), 0.1), TOKENS.copy()
     spoilt[1, 0] = np.nan
@@ -229,7 +229,7 @@ DORA = {
 }
 
 
-@pytest.mark.parametrize("name", cases(DORA, 2))
+@pytest.mark.parametrize("name", cases(DORA, "merged"))
 def test_each_spelling_of_dora(name):
     def loss_fn(p, x, key, frozen):
         return per_row(lambda p, x: DORA[name](p, x, frozen))(p, x, key)

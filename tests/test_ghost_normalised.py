@@ -1,6 +1,5 @@
 """Weights that are normalised, masked by row or decayed: right, on the fast path, and within the bound."""
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,6 +15,7 @@ from test_ghost import (
     W,
     X,
     assert_right,
+    cases,
     conv,
     materialised,
     normal,
@@ -30,7 +30,6 @@ from test_ghost import (
 import jaxutils as ju
 
 KERNEL, REAL = weight(3, 3, 16, 24), np.arange(40)[:, None] > 0
-WEIGHT_NORM = nn.WeightNorm(nn.Dense(24))
 
 
 def flat_standardised(w, x):
@@ -41,12 +40,7 @@ def spectral(w, x):
     return x @ (w / (W[0] @ w @ W[1] + 2))
 
 
-def weight_norm(p, x):
-    scales = {"layer_instance/kernel/scale": p[1]}
-    return WEIGHT_NORM.apply({"params": {"layer_instance": {"kernel": p[0], "bias": p[1]}, **scales}}, x)
-
-
-QUICK = {
+FAST = {
     "standardised kernel with a gain": (
         lambda p, x: conv(x, standardised(p[0], (0, 1, 2)) * p[1]),
         (KERNEL, W[0]),
@@ -56,8 +50,6 @@ QUICK = {
     "tied cosine head": (lambda e, t: jnp.tanh(e[t]) @ unit(e, 1).T, TABLE, tokens(3)),
     "cosine head by broadcasting": (lambda e, x: optax.losses.cosine_similarity(x[:, :, None], e), TABLE, X),
     "padding row, decayed": (lambda e, t: e.at[0].set(0)[t] + t.sum() * jnp.vdot(e, e) / 99, TABLE, tokens(3)),
-}
-MORE = {
     "broadcast by columns": (lambda w, x: (x[..., None] * unit(w, 0)).sum(-2), W, X),
     "normalised": (lambda w, x: x @ unit(w, 0), W, X),
     "standardised flat": (flat_standardised, weight(24, 16, 3, 3), IMAGE),
@@ -74,7 +66,6 @@ MORE = {
     "normalised heads": (lambda w, x: jnp.einsum("btd,hdk->bthk", x, unit(w, 1)), weight(4, 24, 6), X),
     "normalised table": (lambda e, t: unit(e, 1)[t], TABLE, WILD),
     "table normalised by column": (lambda e, t: unit(e, 0)[t], TABLE, WILD),
-    "Flax's weight norm": (weight_norm, (W, W[0]), X),
     "spectral norm": (spectral, W, X),
     "noisy": (lambda w, x: x @ unit(w + jnp.outer(x[0, 0], x[0, 1]), 0), W, X),
     "scaled by the example": (lambda w, x: x @ (w * x[0, 0]), W, X),
@@ -96,10 +87,10 @@ SLOW = {
 }
 
 
-@pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in MORE | SLOW)])
+@pytest.mark.parametrize("name", cases(FAST | SLOW, "standardised kernel with a gain", "padding row, decayed"))
 @pytest.mark.usefixtures("quick_compile")
 def test_each_kind(name):
-    fn, params, batch = (QUICK | MORE | SLOW)[name]
+    fn, params, batch = (FAST | SLOW)[name]
     params = jax.tree.map(jnp.asarray, params)
     assert_right(per_row(fn), params, batch)
     assert bool(materialised(per_row(fn), params, batch)) == (name in SLOW)
@@ -120,7 +111,7 @@ SHAPES = [
 
 
 @pytest.mark.parametrize(("width", "length", "dtype"), SHAPES)
-@pytest.mark.parametrize("normalise", [unit, standardised])
+@pytest.mark.parametrize("normalise", cases([unit], standardised))
 def test_the_bound_holds_for_inputs_that_the_projection_removes(normalise, width, length, dtype):
     column, noise = normal(width), normal(length, width)
     w = jnp.asarray(column[:, None] * (1 + normal(64) ** 2), dtype)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from test_ghost import KEY, TABLE, W, assert_right, materialised, normal, unit, weight
+from test_ghost import KEY, TABLE, W, assert_right, cases, materialised, normal, unit, weight
 
 import jaxutils as ju
 from jaxutils._clipping import clipped_sum
@@ -89,7 +89,7 @@ def test_the_explanation_counts_intermediates_and_not_the_shared_weight():
     assert table.rows[0][-1] == 3 * 512 * 4 < int(table.footer.split()[0].replace(",", "")) < 20 * 512 * 4
 
 
-@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("axis", cases([1], 0))
 @pytest.mark.usefixtures("quick_compile")
 def test_the_explanation_tells_whether_users_affect_one_another(axis):
     rows = normal(4, 3, 24)

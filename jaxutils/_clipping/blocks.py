@@ -179,7 +179,7 @@ def norm_of_blocks(blocks: list[Block]) -> jax.Array:
     square, error = jnp.maximum(squares, 0).sum(), errors.sum()
     return jnp.sqrt(square + jnp.maximum(error - _ROOM * square, 0))
 
-# %% ../../nbs/internals/clipping/6_blocks.ipynb #534763c7
+# %% ../../nbs/internals/clipping/6_blocks.ipynb #9c34c919
 def _sum_block(block: Block, ratios: jax.Array, counted: jax.Array) -> jax.Array:
     "`Σᵢ ratios[i]·block[i]` over the examples that count. Every array of `block` has a first axis of examples."
 
@@ -187,7 +187,9 @@ def _sum_block(block: Block, ratios: jax.Array, counted: jax.Array) -> jax.Array
         return x if is_index(x) else jnp.where(per_row(counted, x), x, 0)
 
     def total(x: jax.Array) -> jax.Array:
-        if x[0].size <= _SMALL:  # the compiler would make a kernel for each product with a vector, and one for all sums
+        if (
+            x.size <= 4 * _SMALL
+        ):  # the compiler would make a kernel for each product with a vector, and one for all sums
             return (per_row(ratios.astype(x.dtype), x) * masked(x)).sum(0)
         return jnp.tensordot(ratios.astype(x.dtype), masked(x), 1, precision="highest")
 

@@ -58,20 +58,32 @@ def check_equal(one: Entrant, other: Entrant) -> None:
     chex.assert_trees_all_close(jax.tree.leaves(one()), jax.tree.leaves(other()), atol=tolerance * CLIP)
 
 
-def whole_step(case: Case, optimizer: optax.GradientTransformation, private: bool) -> Callable[[], Any]:
-    """A function that takes the next step, and donates its state as `fit` does. A private batch has no filler."""
-    loss_fn, params, batch = case
-    grad_fn, rows = ju.mean_grad(loss_fn), len(batch[0])
-    if private:
-        # A draw of all the rows. It would be padded to a multiple of 8, so a smaller batch is made by hand.
-        plan = ju.plan_privacy(rows, rows, 1000, noise_mult=30.0, delta=1e-6, seed=0 if rows % 8 else None)
-        batch = ju.Padded(batch, np.ones(rows, bool)) if rows % 8 else ju.poisson_batches(batch, plan)(0)
-        grad_fn, batch = ju.private_grad(loss_fn, plan, CLIP), jax.device_put(batch)
-    step = jax.jit(ju.make_step(grad_fn, optimizer), donate_argnums=0)
-    states = [ju.init_state(jax.tree.map(jax.numpy.copy, params), optimizer)]
+class Step:
+    """A compiled step that donates its state, as `fit` does. A private batch has no filler."""
 
-    def run() -> Any:
-        states.append(step(states.pop(), batch)[0])
-        return states
+    def __init__(
+        self,
+        case: Case,
+        optimizer: optax.GradientTransformation,
+        private: bool,
+        frozen: Any = None,
+        microbatches: int = 1,
+    ) -> None:
+        loss_fn, params, batch = case
+        grad_fn, rows = ju.mean_grad(loss_fn, microbatches=microbatches), len(batch[0])
+        if private:
+            # A draw of all the rows. It would be padded to a multiple of 8, so a smaller batch is made by hand.
+            plan = ju.plan_privacy(rows, rows, 1000, noise_mult=30.0, delta=1e-6, seed=0 if rows % 8 else None)
+            batch = ju.Padded(batch, np.ones(rows, bool)) if rows % 8 else ju.poisson_batches(batch, plan)(0)
+            grad_fn, batch = ju.private_grad(loss_fn, plan, CLIP, microbatches=microbatches), jax.device_put(batch)
+        params, frozen = jax.tree.map(jax.numpy.copy, (params, frozen))
+        self.state, self.batch = ju.init_state(params, optimizer, model_state=frozen), batch
+        self.step = jax.jit(ju.make_step(grad_fn, optimizer), donate_argnums=0)
 
-    return run
+    def __call__(self) -> Any:
+        self.state = self.step(self.state, self.batch)[0]
+        return self.state
+
+    def memory(self) -> int:
+        """The temporary memory that the step reserves."""
+        return self.step.lower(self.state, self.batch).compile().memory_analysis().temp_size_in_bytes

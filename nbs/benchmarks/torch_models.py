@@ -1,4 +1,4 @@
-"""Four models of `models.py` in PyTorch, and Opacus's private step on them."""
+"""Five models of `models.py` in PyTorch, and Opacus's private step on them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import opacus
 import torch
+from models import LLAMA
 from torch import nn
 from torch.nn import functional
 
@@ -60,6 +61,31 @@ class Decoder(nn.Module):
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
         places = torch.arange(tokens.shape[1], device=tokens.device).repeat(len(tokens), 1)
         return self.layers(self.embed(tokens) + self.position(places))
+
+
+class LlamaWithLora(nn.Module):
+    """`models.llama_lora` as `transformers` and PEFT build it, with the same weights."""
+
+    def __init__(self, adapters: dict[str, Any], frozen: dict[str, Any]) -> None:
+        import peft  # these take seconds, and only this model needs them
+        import transformers
+
+        super().__init__()
+        layers, width, hidden, heads, kv_heads, vocabulary = LLAMA.values()
+        sizes = {"hidden_size": width, "intermediate_size": hidden, "vocab_size": vocabulary}
+        counts = {"num_hidden_layers": layers, "num_attention_heads": heads, "num_key_value_heads": kv_heads}
+        base = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, **counts, use_cache=False))
+        base.load_state_dict({f"{name}.weight": torch.tensor(np.array(w)) for name, w in frozen.items()})
+        rank = len(next(iter(adapters.values()))["A"])
+        self.model = peft.get_peft_model(
+            base, peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+        )
+        for name, pair in adapters.items():
+            for side, w in pair.items():
+                base.get_parameter(f"{name}.lora_{side}.default.weight").data = torch.tensor(np.array(w))
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self.model(input_ids=tokens).logits
 
 
 def opacus_step(model: nn.Module, batch: Any, mode: str, rate: float, momentum: float) -> Callable[[], None]:
