@@ -237,7 +237,7 @@ def test_many_small_leaves_are_measured_together():
     layers = [(5 * weight(24, 24, seed=i), weight(24, seed=i)) for i in range(8)]
     assert_right(loss_fn, layers, X)
     program = str(jax.make_jaxpr(ju.clipped_grad_sum(loss_fn, 1.0))(layers, X, KEY))
-    assert program.count("_squared_norm") == 2
+    assert program.count("name=_squared_norm") == 2
 
 
 def test_frozen_weights_come_as_model_state():

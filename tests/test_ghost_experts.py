@@ -10,7 +10,18 @@ import pytest
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from test_ghost import KEY, assert_right, by_definition, cases, materialised, normal, per_row, scan, weight
+from test_ghost import (
+    KEY,
+    assert_right,
+    by_definition,
+    cancelling_examples,
+    cases,
+    materialised,
+    normal,
+    per_row,
+    scan,
+    weight,
+)
 
 import jaxutils as ju
 
@@ -72,6 +83,7 @@ LAYERS = {
     "matmul": lambda w, x, ids: (x[:, None, None] @ w[ids])[:, :, 0],
     "under vmap": lambda w, x, ids: jax.vmap(lambda x, ids: jax.vmap(lambda e: x @ w[e])(ids))(x, ids),
     "jitted expert": lambda w, x, ids: jax.vmap(jax.jit(jnp.matmul))(x, w[ids]),
+    "expert under remat": lambda w, x, ids: jax.vmap(jax.checkpoint(jnp.matmul))(x, w[ids]),
     "one choice at a time": lambda w, x, ids: jnp.stack([jnp.einsum("tm,tmn->tn", x, w[i]) for i in ids.T], 1),
     "choices sliced": lambda w, x, ids: jnp.einsum("tm,tmn->tn", x, w[ids][:, 1])[:, None],
     "choices summed": lambda w, x, ids: jnp.einsum("tkm,tkmn->tn", jnp.stack([x, x**2], 1), w[ids])[:, None],
@@ -130,6 +142,31 @@ OTHERS = {
 @pytest.mark.parametrize("name", cases(OTHERS))
 def test_experts_off_the_fast_path_are_right(name):
     assert_right(mixture(OTHERS[name]), PARAMS, TOKENS, microbatches=2)
+
+
+@pytest.mark.parametrize("name", cases(["ragged", "ragged under scan", "ragged, normalised"], "ragged"))
+def test_long_sequences_are_measured_an_expert_at_a_time(name):
+    loss_fn, params = (
+        mixture(LAYERS[name]),
+        {"gain": normal(24), "router": normal(24, 16), "experts": weight(16, 24, 24)},
+    )
+    assert_right(loss_fn, params, normal(3, 64, 24))
+    real = shapes(gain=(2048,), router=(2048, 64), experts=(64, 2048, 2048))
+    leaves, total = explained(loss_fn, real, jax.ShapeDtypeStruct((16, 4096, 2048), jnp.float32))
+    assert leaves["experts"][0] == "ghost" and (total < 4 * real["experts"].size or "scan" in name)
+
+
+@pytest.mark.parametrize("length", cases([4], 64))
+def test_no_example_adds_more_than_the_bound_to_experts(length):
+    def loss_fn(w, x, key):
+        y = lax.ragged_dot(x[0].swapaxes(0, 1).reshape(-1, 32), w, jnp.zeros(16, int).at[2:4].set(length))
+        return ((y[::2] - y[1::2]) @ normal(32))[None]
+
+    clipped, w = ju.clipped_grad_sum(loss_fn, 1.0), np.zeros((16, 32, 32), np.float32)
+    added = [
+        np.linalg.norm(np.float64(clipped(w, np.float32(x[None]), KEY)[0])) for x in cancelling_examples(length, 32)
+    ]
+    assert 0.9 < max(added) <= 1.001 and np.isfinite(added).all()
 
 
 @pytest.mark.slow

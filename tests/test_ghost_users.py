@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 from test_ghost import KEY, TABLE, W, assert_right, cases, materialised, normal, unit, weight
 
 import jaxutils as ju
-from jaxutils._clipping import clipped_sum
+from jaxutils._core.precision import cast_loss
 
 PARAMS = {"embed": jnp.asarray(weight(64, 48)), "w": jnp.asarray(weight(48, 48)), "bias": jnp.asarray(weight(48))}
 MASK = np.array([[1, 1, 1], [0, 1, 0], [0, 0, 0], [1, 0, 1]], bool)
@@ -62,10 +62,8 @@ def test_sums_over_tokens_run_in_float32():
         return (p["table"][tokens] + p["bias"]).astype(jnp.float32)
 
     params, tokens = {"table": jnp.zeros((4, 2)), "bias": jnp.zeros(2)}, np.zeros((2, 2048), np.int32)
-    found = jax.jit(
-        lambda: clipped_sum.clip_and_sum(loss_fn, 9.0, 1, params, tokens, KEY, None, compute_dtype=jnp.bfloat16)
-    )()
-    chex.assert_trees_all_close(found.grads, {"table": jnp.zeros((4, 2)).at[0].set(1), "bias": jnp.ones(2)}, rtol=1e-3)
+    grads, _ = ju.clipped_grad_sum(cast_loss(loss_fn, jnp.bfloat16), 9.0)(params, tokens, KEY)
+    chex.assert_trees_all_close(grads, {"table": jnp.zeros((4, 2)).at[0].set(1), "bias": jnp.ones(2)}, rtol=1e-3)
 
 
 @pytest.mark.usefixtures("quick_compile")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Block', 'blocks_of', 'norm_of_blocks', 'sum_leaf']
 
-# %% ../../nbs/internals/clipping/6_blocks.ipynb #8bc9b898
+# %% ../../nbs/internals/clipping/6_blocks.ipynb #fab6404c
 import dataclasses
 import functools
 import itertools
@@ -21,6 +21,7 @@ from jax import lax
 from .entrywise import Spread, Weighted, scaled, side_along, sum_entries, times_matrix
 from .factors import NotFactored, Product, are_thin, arrange, gram, is_index, multiply_out, roundings
 from .interpreter import Known, Term, part_value, whole_term
+from .routing import MAX_TILE, routed_square
 from .._core.checks import wide_dtype, widen
 from .._core.rows import per_row
 
@@ -122,6 +123,23 @@ def _of_products(ps: list[Product]) -> tuple[jax.Array, jax.Array, list[jax.Arra
         error += count * (da * abs(b) + abs(a) * db + da * db).sum()
     return square, error, [jnp.concatenate(rows[side], 1) for side in "ab"]
 
+# %% ../../nbs/internals/clipping/6_blocks.ipynb #8b2298c8
+def _is_crowded(p: Product) -> bool:
+    "Whether a product's experts are built more quickly than its Gram matrices. A pass over one costs some 32 terms."
+    terms, m, n = p.a.shape[1], p.size("a"), p.size("b")
+    return p.e is not None and terms**2 * (m + n) > m * n * (2 * terms + 32 * p.size("e"))
+
+
+def _of_experts(p: Product) -> tuple[jax.Array, jax.Array, list[jax.Array]]:
+    "As `_of_products`, for one such product."
+    info, terms, slots = jnp.finfo(wide_dtype(p.a.dtype, p.b.dtype)), p.a.shape[1], p.slots().ravel()
+    square = routed_square(lax.collapse(p.a, 0, 2), lax.collapse(p.b, 0, 2), slots, p.size("ge"), info.dtype)
+    rows = [(x.astype(info.dtype) ** 2).sum(2) for x in (p.a, p.b)]
+    a, b = (jnp.sqrt(squares + p.size(side) * float(info.tiny)) for side, squares in zip("ab", rows, strict=True))
+    unit = (MAX_TILE + terms // MAX_TILE + p.size("e") + 4) * float(info.eps) / 2
+    off = unit * jnp.linalg.norm(jnp.bincount(slots, (a * b).ravel(), length=p.size("ge")))
+    return square, off * (2 * jnp.sqrt(square) + off) + math.prod(p.shape) * float(info.tiny), rows
+
 # %% ../../nbs/internals/clipping/6_blocks.ipynb #a1f6f02f
 def _of_spreads(block: Block, a_squares: jax.Array, b_squares: jax.Array) -> tuple[Any, Any]:
     "What a block's spreads add to its squared norm, and to the bound on its rounding."
@@ -146,7 +164,7 @@ def _of_spreads(block: Block, a_squares: jax.Array, b_squares: jax.Array) -> tup
         error += 2 * len(spreads) * size * tiny * (most := abs(by).max() + 1) * (most + (a + b + 1).sum())
     return square, error
 
-# %% ../../nbs/internals/clipping/6_blocks.ipynb #46d87533
+# %% ../../nbs/internals/clipping/6_blocks.ipynb #b58d5b30
 _MANY, _SMALL = 8, 2**14  # blocks, and the entries that each holds
 
 
@@ -155,7 +173,8 @@ def _squared_norm(block: Block) -> tuple[jax.Array, jax.Array]:
     "The squared norm of a block, and a bound on its rounding error."
     if block.array is not None:
         return jnp.real(block.array * jnp.conj(block.array)).sum(), jnp.zeros((), jnp.float32)
-    square, error, rows = _of_products(block.products)
+    first = block.products[0]  # products with experts are all joined into one
+    square, error, rows = _of_experts(first) if _is_crowded(first) else _of_products(block.products)
     more_square, more_error = _of_spreads(block, *rows) if block.spreads else (0, 0)
     return square + more_square, error + more_error
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Measured', 'as_examples', 'one_example', 'Clipped', 'clip_and_sum']
 
-# %% ../../nbs/internals/clipping/8_clipped_sum.ipynb #bfd735e1
+# %% ../../nbs/internals/clipping/8_clipped_sum.ipynb #df5a23d4
 import functools
 import itertools
 import math
@@ -16,7 +16,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
-from jax.typing import DTypeLike
 
 from .blocks import Block, blocks_of, norm_of_blocks, sum_leaf
 from .experts import gathers_matrices, holds, without_gathering
@@ -26,7 +25,7 @@ from .rules import RULES
 from .._core.checks import widen
 from .._core.jaxprs import trace_call, trace_jaxpr
 from .._core.meshes import explicit_mesh, on_auto_axes
-from .._core.precision import cast_loss, wide_grad
+from .._core.precision import wide_grad
 from jaxutils._core.rows import (
     Grouped,
     Padded,
@@ -188,21 +187,19 @@ def _clip_batch(
     grads, *rows = asked(examples, mask)
     return Clipped(grads, *jax.tree.map(lambda x: x[:size], rows))
 
-# %% ../../nbs/internals/clipping/8_clipped_sum.ipynb #1f96495c
+# %% ../../nbs/internals/clipping/8_clipped_sum.ipynb #4f051416
 def clip_and_sum(
     loss_fn: Callable[..., Any],
     clip: Any,
     microbatches: int,
     *args: Any,  # `params, batch, key, model_state`
     normalize: bool = False,  # Scale each example by `clip / (norm + 0.01)`
-    compute_dtype: DTypeLike | None = None,  # As for `mean_grad`
 ) -> Clipped:
     """Clip and sum the examples' gradients, on any mesh. Call it under `jit`.
 
     Args:
         *args: `params, batch, key, model_state`
         normalize: Scale each example by `clip / (norm + 0.01)`
-        compute_dtype: As for `mean_grad`
     """
-    clipped = functools.partial(_clip_batch, cast_loss(loss_fn, compute_dtype), microbatches, normalize)
+    clipped = functools.partial(_clip_batch, loss_fn, microbatches, normalize)
     return on_auto_axes(clipped)(widen(clip), *args)

@@ -149,7 +149,7 @@ def _gathered(value: jax.Array, table: jax.Array, indices: jax.Array, **params: 
 def _beside(index: jax.Array, shape: Sequence[int]) -> list[int]:
     return [size // count for size, count in zip(shape, index.shape, strict=True)]
 
-# %% ../../nbs/internals/clipping/3a_experts.ipynb #8c490cf6
+# %% ../../nbs/internals/clipping/3a_experts.ipynb #b1ed17ae
 def _moved(eqn: Eqn, x: _Gathered, position: int, value: jax.Array) -> _Gathered:
     "The result at `position` of an equation on `x`."
     name, params, table, index, fill = eqn.primitive.name, eqn.params, x.table, x.index, x.fill
@@ -160,11 +160,9 @@ def _moved(eqn: Eqn, x: _Gathered, position: int, value: jax.Array) -> _Gathered
         order = params["permutation"]
         return _Gathered(value, table.transpose(0, *(axis + 1 for axis in order)), index.transpose(order), fill)
     if name in ("slice", "split") and value.size:
-        cut = (
-            [sum(params["sizes"][:position]) * (axis == params["axis"]) for axis in other_axes(value)]
-            if name == "split"
-            else params["start_indices"]
-        )
+        cut = params.get("start_indices") or [0] * value.ndim
+        if name == "split":
+            cut[params["axis"]] = sum(params["sizes"][:position])
         steps = params.get("strides") or [1] * value.ndim
         for axis, (start, size, step) in enumerate(zip(cut, value.shape, steps, strict=True)):
             span = start, start + (size - 1) * step + 1, step
@@ -210,7 +208,7 @@ def _without_copies(x: Any, w: _Gathered, own: list[int], its: list[int], result
     y = jnp.where(outside, (jnp.where(outside, w.fill, 0) * x.sum(1, keepdims=True)).astype(y.dtype), y)
     return jnp.einsum(y.reshape([sizes[label] for label in rows + columns]), rows + columns, result)
 
-# %% ../../nbs/internals/clipping/3a_experts.ipynb #eaeb3c53
+# %% ../../nbs/internals/clipping/3a_experts.ipynb #0fac0039
 def _walk(jaxpr: Jaxpr, consts: Sequence[Any], args: Sequence[Any], marks: list[bool]) -> list[Any]:
     "The outputs of a jaxpr, whose marked inputs differ between examples."
     varying = dependents(jaxpr, marks)
@@ -218,7 +216,7 @@ def _walk(jaxpr: Jaxpr, consts: Sequence[Any], args: Sequence[Any], marks: list[
     def step(eqn: Eqn, operands: list[Any]) -> list[Any]:
         name, values, marks = eqn.primitive.name, _values(operands), among(eqn.invars, varying)
         gathered = [i for i, x in enumerate(operands) if isinstance(x, _Gathered)]
-        if name == "jit" and (gathered or holds(eqn, gathers_matrices)):
+        if (name in CALL_PRIMITIVES and gathered) or (name == "jit" and holds(eqn, gathers_matrices)):
             return _walk(*body_of(eqn), operands, marks)
         if name in (*CALL_PRIMITIVES, "scan", "cond") and holds(eqn, gathers_matrices):
             eqn = _retraced(eqn, lambda body, own, xs: _values(_walk(body, own, xs, inner_marks(eqn, body, marks))))

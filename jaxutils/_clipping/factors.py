@@ -242,15 +242,15 @@ def times_own_matrix(x: jax.Array, matrices: jax.Array, p: Product) -> jax.Array
     route = jnp.repeat(p.slots().ravel(), math.prod(x.shape[2:-1]))
     return routed_dot(lax.collapse(x, 0, -1), matrices, route, precision="highest").reshape(*x.shape[:-1], -1)
 
-# %% ../../nbs/internals/clipping/1_factors.ipynb #fdb44517
+# %% ../../nbs/internals/clipping/1_factors.ipynb #7c0eeefd
 def are_thin(products: Sequence[Product]) -> bool:
     "Whether these products of one shape, at least one, are smaller as factors than their sum is as an array."
     uses = sum(p.a.shape[1] for p in products)
 
     def width(p: Product, side: str) -> int:  # a one-hot factor takes no room, but its Gram matrix does
-        return uses if side == "e" else min(uses, p.size(side)) if is_index(getattr(p, side)) else p.size(side)
+        return min(uses, p.size(side)) if is_index(getattr(p, side)) else p.size(side)
 
-    held = sum(p.size("g") * p.a.shape[1] * width(p, side) for p in products for side in p.factors())
+    held = sum(p.size("g") * p.a.shape[1] * (width(p, "a") + width(p, "b")) for p in products)
     return bool(products) and held < math.prod(products[0].shape)
 
 # %% ../../nbs/internals/clipping/1_factors.ipynb #cf2fcb5e
