@@ -197,8 +197,8 @@ def model_zeros_like(
     leaf_shapes("params", params)
     return jax.tree.map(jnp.zeros_like, params)
 
-# %% ../nbs/00aa_arithmetic.ipynb #69713317
-_norm, _squares = jit_unless_many(lambda leaves: jnp.divide(*scaled_norm(leaves))), jit_unless_many(sum_of_squares)
+# %% ../nbs/00aa_arithmetic.ipynb #adc42023
+_norm, _squares = jit_unless_many(lambda leaves: scaled_norm(leaves)[0]), jit_unless_many(sum_of_squares)
 
 
 def global_norm(

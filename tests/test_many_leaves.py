@@ -74,3 +74,12 @@ def test_an_eager_call_compiles_no_program_for_the_whole_of_a_large_tree(call, e
 def test_runs_of_leaves_share_one_scale(size):
     tree = [np.full(2**14 + 1, 0.0, np.float32)] * 64 + [np.float32([3 * size]), np.float32([4 * size])]
     assert_allclose(ju.global_norm(tree), 5 * size, rtol=1e-6)
+
+
+def test_runs_may_vary_over_different_mesh_axes():
+    def norm(own, shared):
+        return ju.global_norm([own] + [shared] * 70)[None]
+
+    mesh, rows = jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Auto,)), jax.P("data")
+    each = jax.shard_map(norm, mesh=mesh, in_specs=(rows, jax.P()), out_specs=rows)
+    assert_allclose(jax.jit(each)(np.arange(4.0), np.ones(1)), np.sqrt(70 + np.arange(4) ** 2), rtol=1e-6)

@@ -111,6 +111,7 @@ RIGHT = {  # the call, its value and its dtype
     "norm at the top": (lambda: ju.global_norm(arr([1.8e38, 2.4e38])), 3e38, f32),
     "norm past the top": (lambda: ju.global_norm(arr([3e38, 3e38])), np.inf, f32),
     "gradient past the top": (lambda: jax.grad(ju.global_norm)(arr([3e38, 3e38])), [0.5**0.5] * 2, f32),
+    "slope of a tiny square": (lambda: jax.grad(lambda x: ju.global_norm(x) ** 2)(arr([1e-15, 0])), [2e-15, 0], f32),
     "norm of inf": (lambda: ju.global_norm(arr([np.inf, 1])), np.inf, f32),
     "norm of NaN": (lambda: ju.global_norm(arr([np.nan, 1])), np.nan, f32),
     "norm of constants": (lambda: jax.jit(lambda: ju.global_norm(np.float32([3e30, 4e30])))(), 5e30, f32),

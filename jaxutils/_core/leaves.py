@@ -230,40 +230,42 @@ def _along(leaves: list[Any], tangents: list[Any], scale: Any, length: jax.Array
 sum_of_squares = jax.custom_jvp(lambda leaves: _plain_sums(leaves)[0])
 sum_of_squares.defjvps(lambda tangents, total, leaves: _along(leaves, tangents, 2, jnp.ones_like(total)))
 
-# %% ../../nbs/internals/core/2_leaves.ipynb #d4e9d380
+# %% ../../nbs/internals/core/2_leaves.ipynb #e322532b
 @jax.jit
 def _again(run: list[Any], plain: jax.Array, scale: jax.Array) -> jax.Array:
     # Without the barrier, XLA may square a constant leaf first and scale it afterwards.
-    return jax.lax.cond(scale == 1, lambda: plain, lambda: _squares(jax.lax.optimization_barrier(run), scale))
+    # Under `shard_map`, the product makes both results vary over the same axes.
+    return jax.lax.cond(scale == 1, lambda: plain * scale, lambda: _squares(jax.lax.optimization_barrier(run), scale))
 
 
 @jax.custom_jvp
-def scaled_norm(leaves: list[Any]) -> tuple[jax.Array, jax.Array]:
-    "`(root, scale)`, where the norm is `root / scale`. Both are finite if the leaves are, even when the norm is not."
+def scaled_norm(leaves: list[Any]) -> tuple[jax.Array, jax.Array, jax.Array]:
+    "`(norm, root, scale)`, where the norm is `root / scale`. Those two are finite if the leaves are."
     plain, runs = _plain_sums(leaves)
     limit = np.finfo(plain.dtype).maxexp  # 128 for float32
     shift = 2.0 ** int(0.7 * limit)  # brings the squares of the smallest and of the largest numbers into range
     scale = jnp.where(plain < 2.0 ** (-limit // 2), shift, jnp.where(jnp.isinf(plain), 1 / shift, jnp.ones_like(plain)))
-    return jnp.sqrt(jnp.array([_again(run, part, scale) for run, part in runs], plain.dtype).sum()), scale
+    root = jnp.sqrt(jnp.array([_again(run, part, scale) for run, part in runs], plain.dtype).sum())
+    return root / scale, root, scale
 
 
 @scaled_norm.defjvp
 def _(primals: Any, tangents: Any) -> Any:
-    root, scale = scaled_norm(*primals)
+    _, root, scale = found = scaled_norm(*primals)
     slope = _along(primals[0], tangents[0], scale, jnp.where(root == 0, 1, root))
-    return (root, scale), (slope * scale, jnp.zeros_like(scale))
+    return found, (slope, slope * scale, jnp.zeros_like(scale))
 
-# %% ../../nbs/internals/core/2_leaves.ipynb #fe01e55e
+# %% ../../nbs/internals/core/2_leaves.ipynb #7fef2474
 @functools.partial(leafwise, static_argnames="store")
-def _rescaled(x: jax.Array, root: jax.Array, scale: jax.Array, bound: jax.Array, store: Any) -> jax.Array:
+def _rescaled(x: jax.Array, factors: list[jax.Array], store: Any) -> jax.Array:
     # One factor at a time: the norm can overflow, and `bound / norm` underflow, where the results do not.
-    shrink, divisor, factor = (jnp.where(root / scale <= bound, 1, y) for y in (scale, root, bound))
-    scaled = widen(x) * shrink / divisor * factor
+    scaled = widen(x) * factors[0] / factors[1] * factors[2]
     return scaled if store is None else store(scaled, x)
 
 
 @functools.partial(jit_unless_many, static_argnums=2)
 def scale_to_norm(leaves: list[Any], bound: ArrayLike, store: Any = None) -> tuple[list[jax.Array], jax.Array]:
     "`leaves` scaled down to a norm of `bound`, widened or as `store(scaled, leaf)`, and whether all are finite."
-    root, scale = scaled_norm(leaves)
-    return _rescaled(leaves, root=root, scale=scale, bound=widen(bound), store=store), jnp.isfinite(root)
+    norm, root, scale = scaled_norm(leaves)
+    factors = [jnp.where(norm <= bound, 1, x) for x in (scale, root, widen(bound))]
+    return _rescaled(leaves, factors=factors, store=store), jnp.isfinite(root)
