@@ -43,7 +43,7 @@ from jaxutils._core.rows import (
     one_mask,
     weighted_means,
 )
-from ._privacy.check import check_step, is_jitted, run_private, wrap_check
+from ._privacy.check import check_step, is_jitted, run_checked, wrap_check
 from ._privacy.draws import budget_of, draws_in
 from ._privacy.mechanism import private_gradient, stateless
 from .averages import RunningMean
@@ -288,7 +288,7 @@ class Client(NamedTuple):
     weight: float = 1.0  # Its share of the average, on any scale; usually its number of examples
     step: int = 0  # The steps that it has taken, in all rounds
 
-# %% ../nbs/04a_federated.ipynb #ef1e1a2b
+# %% ../nbs/04a_federated.ipynb #b3321b13
 def _train_locally(state: TrainState, client: Client, steps: int) -> tuple[Any, Client]:
     "What `client` sends back after `steps` steps from the server's `state`, and the client as it then is."
     first = int(client.step)
@@ -299,7 +299,8 @@ def _train_locally(state: TrainState, client: Client, steps: int) -> tuple[Any, 
         check_wrapping(local, batch=(batch := client.batches(step)))
         if private := check_step(jitted, local, batch):
             private.budget.require(first + steps - step, "A client's turn")
-            local, _ = run_private(jitted, local, batch, private)
+            with private.budget.spending(draws_in(batch)[private.draw]):
+                local, _ = run_checked(jitted, local, batch, private)
         else:
             local, _ = (jitted if draws_in(batch) else client.step_fn)(local, batch)
     return _shared(local), client._replace(step=first + steps, key=local.key)

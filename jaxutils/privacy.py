@@ -6,7 +6,8 @@
 __all__ = ['compute_epsilon', 'PrivacyPlan', 'plan_privacy', 'poisson_batches', 'private_grad', 'privatize_grad_hk',
            'PrivacyReport', 'privacy_report']
 
-# %% ../nbs/02c_privacy.ipynb #b8edb698
+# %% ../nbs/02c_privacy.ipynb #91106048
+import functools
 import math
 import secrets
 import threading
@@ -199,7 +200,7 @@ def plan_privacy(
     numbers = num_examples, batch_size, steps, noise_for(bands) if noise_mult is None else float(noise_mult), delta
     return PrivacyPlan(*numbers, after=after, secure=bool(secure), bands=bands, seed=seed)
 
-# %% ../nbs/02c_privacy.ipynb #abb279cb
+# %% ../nbs/02c_privacy.ipynb #9bc40c85
 def _agreed_secrets(budget: Budget, step: int) -> list[bytes]:
     "A new secret for a draw, and the plan's own for its groups. All processes take those of the first."
     turn, own = f"step {step} of a plan with {budget.terms.numbers()}", budget.group_secret.hex()
@@ -227,12 +228,28 @@ def _group_of(rows: np.ndarray, key: np.ndarray, bands: int) -> np.ndarray:
     return threefry(list(key[:, None]), (low, high, 0 * low, 0 * low))[0] % bands
 
 
+@functools.lru_cache(maxsize=64)
+def _padded_sizes(num_examples: int, batch_size: int, steps: int, unit: int) -> tuple[int, ...]:
+    "The multiples of `unit` that cost a run least, if compiling one takes as long as 100 steps, or 1 % of the run."
+    from scipy.special import betaincc
+
+    reach = min(batch_size + 10 * math.sqrt(batch_size) + 10, num_examples)
+    sizes = np.unique(np.ceil(np.linspace(batch_size, reach, 64) / unit)).astype(int) * unit
+    binomial = betaincc(sizes + 1, np.maximum(num_examples - sizes, 1), batch_size / num_examples)
+    fitting = [0, *np.where(sizes < num_examples, binomial, 1)]  # the chance that a draw has no more rows
+    best: list[tuple[float, tuple[int, ...]]] = [(0, ())]  # the cheapest sizes that end at each, with their cost
+    for size, fits in zip(sizes.tolist(), fitting[1:], strict=True):
+        share = fits - np.array(fitting[: len(best)])  # of the draws, for each choice of the size before
+        costs = steps * share * size / batch_size + max(100, steps / 100) * (1 - (1 - share) ** steps)
+        best.append(min((cost + more, (*before, size)) for (cost, before), more in zip(best, costs, strict=True)))
+    return best[-1][1]
+
+
 def _padded_size(count: int, terms: Terms) -> int:
-    "The first size to hold `count` rows, among sizes two standard deviations apart that split evenly over devices."
+    "The first size to hold `count` rows. It splits evenly over the devices."
     unit = math.lcm(8, jax.device_count())
-    deviation = math.sqrt(terms.batch_size * (1 - terms.batch_size / terms.num_examples))
-    first, gap = (unit * max(math.ceil(rows / unit), 1) for rows in (terms.batch_size + deviation, 2 * deviation))
-    return first + gap * math.ceil(max(count - first, 0) / gap)
+    sizes = _padded_sizes(terms.num_examples, terms.batch_size, terms.steps, unit)
+    return next((size for size in sizes if size >= count), -(-count // unit) * unit)
 
 # %% ../nbs/02c_privacy.ipynb #3beb158c
 class _Sampler:

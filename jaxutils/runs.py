@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Run']
 
-# %% ../nbs/03e_runs.ipynb #033c36fc
+# %% ../nbs/03e_runs.ipynb #62754593
 import functools
 import logging
 import math
@@ -25,7 +25,7 @@ from ._files.processes import everywhere, on_first
 from ._privacy.ledger import Ledger
 from ._run.comparing import check_finite, config_values, count_not_finite, differ, plain_value, tree_digest
 from ._run.folder import Best, RunFolder, model_state_of
-from ._run.history import Plateau, Window, check_scored, direction, flat_metrics
+from ._run.history import Plateau, Window, check_result, check_scored, direction, flat_metrics
 from ._run.placement import copy_tree, mesh_of
 from ._run.signals import Signals, progress_bar, watched_screen
 from ._storage.encoding import encode_tree
@@ -101,7 +101,7 @@ def _extend_row(row: dict[str, Any], extra: Any, complain: Callable[[str], None]
         row |= {f"train/{name}": row.pop(name) for name in both}
     row |= extra
 
-# %% ../nbs/03e_runs.ipynb #98bc6a27
+# %% ../nbs/03e_runs.ipynb #3a9c8477
 class Run:
     """The life of a training loop: its step count, history, checkpoints, best state, signals and privacy ledger.
 
@@ -229,10 +229,8 @@ class Run:
             raise RuntimeError(_NO_PASS)
         if (result := self._take(step, batch)) is None:  # lost steps have used up the privacy budget
             self._in_pass = False
-        elif not self._packed and not (isinstance(result, tuple | list) and len(result) == 2):
-            raise TypeError(f"step must return (state, metrics), got {type(result).__name__}")
         else:
-            self._accept(*result)
+            self._accept(*check_result(result))
 
     def _take(self, step: Any, batch: Any) -> Any:
         return self._ledger.apply(step, self.state, batch)
@@ -287,8 +285,12 @@ class Run:
         self._window.add(self.step - len(self._unread), self._unread[:count], self._max_bad_steps)
         del self._unread[:count]
 
+    def _settle(self) -> None:
+        "For `fit`, whose state may be some steps behind."
+
     def _catch_up(self) -> None:
         "Wait for the device. Results may leave the process after this, so the ledger counts their steps."
+        self._settle()
         if self._unread:
             jax.block_until_ready(self._unread[-1] if self._in_pass else self.state)  # an open pass may have donated it
             self._window.seconds += time.perf_counter() - self._since
@@ -519,6 +521,8 @@ class Run:
         doubt = self._go_back(in_place=not self._left_state_alone(error))
         try:
             self._ledger.release(alone=True)
+            if not (doubt or self._together or self._signals.forced):
+                self._settle()
             if (folder := self._folder) is None or self._signals.forced:
                 return True
             folder.wait()

@@ -6,7 +6,7 @@
 __all__ = ['fit', 'repeat_epochs', 'plateaued', 'get_cosine_lr_schedule', 'track_ema', 'ema_params', 'TrainState', 'init_state',
            'make_step', 'evaluate', 'predict']
 
-# %% ../nbs/04_training.ipynb #e1c7c468
+# %% ../nbs/04_training.ipynb #590ac881
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from datetime import timedelta
@@ -28,11 +28,12 @@ from jaxutils._core.checks import (
 from ._core.guards import WrapCheck
 from ._files.processes import everywhere
 from ._privacy.check import wrap_check
+from ._run.calls import Calls
 from ._run.feeding import Epochs, Feed, Marks, length_of
-from ._run.history import Plateau, direction
+from ._run.history import Plateau, check_result, direction
 from jaxutils._run.placement import (
+    Splitter,
     Step,
-    batch_splitter,
     mesh_of,
     outline_of,
     place_on_mesh,
@@ -48,7 +49,7 @@ from .trees import ema, tf1_ema
 # %% ../nbs/04_training.ipynb #3cb355ef
 _all_ = ["TrainState", "init_state", "make_step", "evaluate", "predict"]
 
-# %% ../nbs/04_training.ipynb #c664cced
+# %% ../nbs/04_training.ipynb #7b8b1581
 def fit(
     step: Callable[[Any, Any], tuple[Any, Any]],  # From `make_step`, or your own: it must add 1 to `state.step`
     state: TrainState,  # Where to start if `run_dir` has no checkpoint; it stays usable
@@ -70,6 +71,7 @@ def fit(
     max_bad_steps: int = 0,  # How many losses in a row may be not finite, for `optax.apply_if_finite`
     save_model_state: bool = True,  # If false, checkpoints leave it out, and a resume takes it from `state`
     background: bool = False,  # Train on while a checkpoint is written, at the cost of a copy in host memory
+    steps_per_call: int = 1,  # Run up to this many steps in one compiled call, which is quicker if a step is tiny
 ) -> tuple[TrainState, list[dict[str, Any]]]:  # The last state, and a row every `log_every` steps and at the last
     """Train until `state.step == steps`, carrying on from `run_dir` if it has a checkpoint.
 
@@ -93,56 +95,71 @@ def fit(
         max_bad_steps: How many losses in a row may be not finite, for `optax.apply_if_finite`
         save_model_state: If false, checkpoints leave it out, and a resume takes it from `state`
         background: Train on while a checkpoint is written, at the cost of a copy in host memory
+        steps_per_call: Run up to this many steps in one compiled call, which is quicker if a step is tiny
 
     Returns:
         The last state, and a row every `log_every` steps and at the last
     """
     _check_fit(step, state, batches)
-    home, split, wraps = mesh_of(state, mesh), batch_splitter(mesh), wrap_check(step)
+    home, wraps = mesh_of(state, mesh), wrap_check(step)
     state, feed = place_on_mesh(strongly_typed(state), home), Feed(batches, steps)
-    if packed := isinstance(step, Step):
-        step = step.for_the_loop(state, home)
     run = _FedRun(
-        feed, home, packed, state, steps, run_dir=run_dir, checkpoint_every=checkpoint_every, keep=keep,
-        log_every=log_every, on_log=on_log, writer=writer, config=config, progress=progress, stop_when=stop_when,
-        keep_best=keep_best, best_mode=best_mode, max_bad_steps=max_bad_steps, save_model_state=save_model_state,
-        background=background,
+        feed, home, Splitter(mesh), steps_per_call, state, steps, run_dir=run_dir, checkpoint_every=checkpoint_every,
+        keep=keep, log_every=log_every, on_log=on_log, writer=writer, config=config, progress=progress,
+        stop_when=stop_when, keep_best=keep_best, best_mode=best_mode, max_bad_steps=max_bad_steps,
+        save_model_state=save_model_state, background=background,
     )  # fmt: skip
     del state  # the run has it, and will drop it for a copy
     with run:
-        run.wind_forward(step, split)
+        step = run.prepare(step)
         for _ in run:
-            batch = take_batch(feed.next(), feed.may_refill, lambda batch: wraps(run.state, batch=batch))
-            run.apply(step, split(batch))
+            run.apply(step, take_batch(feed.next(), feed.may_refill, lambda batch: wraps(run.state, batch=batch)))
     return run.state, run.history
 
-# %% ../nbs/04_training.ipynb #ab7b4696
+# %% ../nbs/04_training.ipynb #41225389
 class _FedRun(Run):
-    def __init__(self, feed: Feed, home: Mesh | None, packed: bool, state: Any, steps: int, **options: Any) -> None:
-        super().__init__(state, steps, **options)
-        self._feed, self._home, self._packed, self._layout = feed, home, packed, outline_of(state)
+    def __init__(self, feed: Feed, home: Mesh | None, split: Splitter, most: int, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._feed, self._home, self._split, self._layout = feed, home, split, outline_of(self.state)
+        self._most = min(check_int("steps_per_call", most), self._log_every, self._save_every or 1000, 1000)
         self._marks: Marks | None = None
+        self._calls: Calls | None = None
 
-    def wind_forward(self, step: Any, split: Callable[[Any], Any]) -> None:
-        "Bring the loader to the run's step. If no step is left, the ledger still sees what one would have been."
+    def prepare(self, step: Any) -> Any:
+        "`step` as the loop calls it. The loader is brought to the run's step."
+        self._packed = self._most > 1 or isinstance(step, Step)
+        if self._most > 1:
+            self._calls = Calls(step, self.state, self._most, self._home, self._split)
+        step = step.for_the_loop(self._layout, self._home) if isinstance(step, Step) else step
         if self._folder:
             self._marks = Marks(self._folder.path / "loader", self._folder.checkpoints.keep)
         mark = self._marks.rewind(self.step) if self._marks else None
         if not self._ended():
             self._feed.seek(self.step, mark, lambda: self._signals.caught)
         elif self._folder and self._folder.saved is not None and (batch := self._feed.sample()) is not None:
-            batch = split(batch)
-            with within_mesh(self._home):
+            batch = self._split(batch)
+            with within_mesh(self._home):  # no step is left, but the ledger still sees what one would have been
                 self._ledger.look(step, self.state, batch)
+        return step
 
     def _take(self, step: Any, batch: Any) -> Any:
+        if self._calls:
+            try:
+                return self._calls.take(self._ledger, batch)
+            finally:
+                self.state = self._calls.state
         if self._home is None:
             return self._ledger.apply(step, self.state, batch)
+        batch = self._split(batch)
         with within_mesh(self._home):
             result = self._ledger.apply(step, self.state, batch)
         if result is None or self._packed:  # `for_the_loop` has pinned the layout
             return result
-        return place_on_mesh(result[0], self._home, like=self._layout), result[1]
+        return place_on_mesh(check_result(result)[0], self._home, like=self._layout), result[1]
+
+    def _settle(self) -> None:
+        if self._calls:
+            self.state = self._calls.finish()
 
     def _catch_up(self) -> None:
         super()._catch_up()

@@ -59,7 +59,7 @@ def is_sealed(ticket: Any, mask: Any) -> Any:
 def _ticket(words: np.ndarray, mask: np.ndarray) -> np.ndarray:
     return np.column_stack([np.tile(words, (len(mask), 1)), _seals(words, mask)])
 
-# %% ../../nbs/internals/privacy/4_draws.ipynb #c3fc0185
+# %% ../../nbs/internals/privacy/4_draws.ipynb #c8f3044a
 class Draw:
     """A batch of `poisson_batches`.
 
@@ -98,7 +98,9 @@ class Draw:
         return type(self)(self.batch, self.mask, noise, self.ticket, self.origin)
 
     def padded_to(self, size: int) -> Any:
-        "This draw with more padding, for a mesh that does not divide it."
+        "This draw with more padding, as for a mesh that does not divide it."
+        if size <= self.origin.size:
+            return self
         rows = np.minimum(np.arange(size), self.origin.size - 1)
         batch, mask = jax.tree.map(lambda x: x[rows], self.batch), np.asarray(self.mask)[rows]
         mask[self.origin.size :] = False

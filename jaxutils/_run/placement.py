@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['strongly_typed', 'map_arrays', 'copy_tree', 'place_on_mesh', 'mesh_of', 'within_mesh', 'outline_of', 'take_batch',
-           'pad_to', 'batch_splitter', 'to_host', 'Step']
+           'pad_to', 'Splitter', 'to_host', 'Step']
 
 # %% ../../nbs/internals/run/3_placement.ipynb #ae759ddf
 from collections import defaultdict
@@ -146,32 +146,38 @@ def _is_laid_out(x: Any, mesh: Mesh) -> bool:
     on_mesh = getattr(x.sharding, "mesh", None) == mesh
     return not x.is_fully_addressable or (on_mesh and not x.sharding.is_fully_replicated)
 
-# %% ../../nbs/internals/run/3_placement.ipynb #5167c632
-def batch_splitter(mesh: Mesh | None) -> Callable[[Any], Any]:
-    "A function that splits the rows of a batch over the first axis of `mesh`."
-    if mesh is None:
-        return lambda batch: batch
-    axis, parts, warned = mesh.axis_names[0], mesh.devices.shape[0], False
+# %% ../../nbs/internals/run/3_placement.ipynb #3f4bbd3c
+class Splitter:
+    "Splits the rows of a batch over the first axis of `mesh`."
 
-    def split_leaf(x: Any) -> Any:
-        nonlocal warned
-        if not isinstance(x, jax.Array | np.ndarray) or _is_laid_out(x, mesh):
+    def __init__(self, mesh: Mesh | None) -> None:
+        self.mesh, self._warned = mesh, False
+
+    def __call__(self, batch: Any) -> Any:
+        return batch if self.mesh is None else jax.tree.map(self.leaf, self.padded(batch))
+
+    def padded(self, batch: Any) -> Any:
+        "`batch`, with a number of rows that splits evenly if it has a mask."
+        if (mesh := self.mesh) is None or not isinstance(batch, Padded | Grouped):
+            return batch
+        if any(_is_laid_out(x, mesh) for x in jax.tree.leaves(batch)):
+            return batch
+        size = -(-count_rows(batch) // len(mesh.devices)) * len(mesh.devices)
+        return batch.padded_to(size) if isinstance(batch, Draw) else pad_to(batch, size)
+
+    def leaf(self, x: Any, axis: int = 0) -> Any:
+        "One array on the mesh, split along the `axis` of its rows."
+        if (mesh := self.mesh) is None or not isinstance(x, jax.Array | np.ndarray) or _is_laid_out(x, mesh):
             return x
-        if (uneven := x.ndim and len(x) % parts) and not warned:
-            warned = True
+        name, parts = mesh.axis_names[0], len(mesh.devices)
+        if (uneven := x.ndim > axis and x.shape[axis] % parts) and not self._warned:
+            self._warned = True
             warn(
-                f"A batch of {len(x)} rows does not split over the {parts} devices of the mesh axis '{axis}', so each "
-                f"device computes all of it. Use a multiple of {parts} rows, or a Padded batch."
+                f"A batch of {x.shape[axis]} rows does not split over the {parts} devices of the mesh axis '{name}', "
+                f"so each device computes all of it. Use a multiple of {parts} rows, or a Padded batch."
             )
-        return put(x, NamedSharding(mesh, PartitionSpec(axis) if x.ndim and not uneven else PartitionSpec()))
-
-    def split(batch: Any) -> Any:
-        if isinstance(batch, Padded | Grouped) and not any(_is_laid_out(x, mesh) for x in jax.tree.leaves(batch)):
-            size = -(-count_rows(batch) // parts) * parts
-            batch = batch.padded_to(size) if isinstance(batch, Draw) else pad_to(batch, size)
-        return jax.tree.map(split_leaf, batch)
-
-    return split
+        spec = [None] * axis + [name] if x.ndim > axis and not uneven else []
+        return put(x, NamedSharding(mesh, PartitionSpec(*spec)))
 
 # %% ../../nbs/internals/run/3_placement.ipynb #66b0b40b
 def to_host(x: Any) -> Any:
@@ -183,12 +189,12 @@ def to_host(x: Any) -> Any:
     whole = x.is_fully_addressable or x.is_fully_replicated
     return np.asarray(x) if whole else multihost_utils.process_allgather(x, tiled=True)
 
-# %% ../../nbs/internals/run/3_placement.ipynb #7471db0d
+# %% ../../nbs/internals/run/3_placement.ipynb #09c3a465
 class Step:
     "`jax.jit(fn)`, with the form of it that the loop compiles."
 
     def __init__(self, fn: Callable[[Any, Any], tuple[Any, Any]]) -> None:
-        self._jitted = jitted = jax.jit(fn, inline=True)
+        self.jitted = jitted = jax.jit(fn, inline=True)
 
         def step(state: Any, batch: Any) -> tuple[Any, Any]:
             state, metrics = checked_call(jitted, state, batch)  # while the metrics still have their names
@@ -198,10 +204,10 @@ class Step:
 
     def __call__(self, state: Any, batch: Any) -> tuple[Any, Any]:
         self._check(state=state, batch=batch)
-        return checked_call(self._jitted, state, batch)
+        return checked_call(self.jitted, state, batch)
 
     def __getattr__(self, name: str) -> Any:  # `lower`, `eval_shape` and the rest
-        return getattr(object.__getattribute__(self, "_jitted"), name)
+        return getattr(object.__getattribute__(self, "jitted"), name)
 
     def for_the_loop(self, state: Any, mesh: Mesh | None) -> Any:
         "The step that donates its state, packs its metrics, and keeps the layout that `state` has on `mesh`."
