@@ -204,12 +204,13 @@ def test_every_kind_of_leaf_gets_the_whole_noise_on_the_grid(options):
     assert (draws * 256 % 1 == 0).all() and (draws * 128 % 1 != 0).any()
 
 
-def test_a_step_draws_its_noise_in_one_loop():
+def test_a_step_draws_each_normal_once_and_those_of_small_leaves_in_one_loop():
     plan, optimizer = make_plan(), optax.sgd(0.1, momentum=0.9)
     step = ju.make_step(ju.private_grad(sum_loss, plan, 1.0), optimizer)
     draw = ju.poisson_batches(np.ones(200, np.float32), plan)(0)
-    text = step.lower(ju.init_state(jnp.zeros((64, 128)), optimizer), draw).compile().as_text()
-    assert sum(part.count("u32[64,128]") > 50 for part in text.split("\n\n")) == 1
+    params = [jnp.zeros((1024, 512)), *(jnp.zeros((3, n)) for n in range(1, 4))]
+    text = step.lower(ju.init_state(params, optimizer), draw).compile().as_text()
+    assert sum(part.count(" xor(") > 30 for part in text.split("\n\n")) == 2  # the large leaf's, and the stream
 
 
 def test_a_traced_bound_sets_the_noise_and_its_grid():

@@ -71,7 +71,7 @@ def _normal_from_bits(high: jax.Array, low: jax.Array) -> jax.Array:
     below = jax.scipy.special.ndtri((coarse + (fine + 0.5) * 2.0**-31) * 2.0**-32)
     return jnp.where(high >> 31 == 1, -below, below)
 
-# %% ../../nbs/internals/privacy/2_noise.ipynb #708e2ffa
+# %% ../../nbs/internals/privacy/2_noise.ipynb #f2af8d69
 def _long_axes(shape: tuple[int, ...]) -> int:
     "How many leading axes must be set apart, so that 32 bits can count the rest."
     return next(axis for axis in range(len(shape) + 1) if math.prod(shape[axis:]) < 2**32)
@@ -90,15 +90,29 @@ def _threefry_leaf(secret: Any, nonce: Any, number: Any, shape: tuple[int, ...])
     return _normal_from_bits(*threefry(secret[:4], counter)[:2])
 
 
+def _kept_whole(draw: Callable[[], jax.Array], secret: Any) -> jax.Array:
+    "`draw()`, in a loop of its own. The condition fails for one secret in 2²⁵⁶, but the compiler cannot know it."
+    like = jax.eval_shape(draw)
+    return lax.cond(jnp.any(secret), draw, lambda: jnp.full(like.shape, math.nan, like.dtype))
+
+
 def _threefry_normals(secret: Any, nonce: Any, shapes: list[tuple[int, ...]]) -> list[jax.Array]:
-    numbers = list(itertools.accumulate((math.prod(shape[: _long_axes(shape)]) for shape in shapes), initial=0))
+    numbers = list(itertools.accumulate((math.prod(shape[: _long_axes(shape)]) for shape in shapes), initial=1))
     if numbers[-1] >= 2**32:
         raise ValueError(
             f"Each axis of a parameter must have fewer than 2**32 entries, got {max(shapes, key=math.prod)}"
         )
-    return [_threefry_leaf(secret, nonce, np.uint32(n), shape) for n, shape in zip(numbers, shapes, strict=False)]
+    parts, end = {}, 0
+    for size, i in sorted((math.prod(shape), i) for i, shape in enumerate(shapes)):
+        if size <= 2**18 and end + size <= 2**22:
+            parts[i] = slice(end, end := end + size)
+    stream = _kept_whole(lambda: _threefry_leaf(secret, nonce, np.uint32(0), (end,)), secret | nonce[0])
+    return [
+        stream[parts[i]].reshape(shape) if i in parts else _threefry_leaf(secret, nonce, np.uint32(numbers[i]), shape)
+        for i, shape in enumerate(shapes)
+    ]
 
-# %% ../../nbs/internals/privacy/2_noise.ipynb #2f8d5c3f
+# %% ../../nbs/internals/privacy/2_noise.ipynb #804ab81c
 def _chacha_normals(secret: Any, nonce: Any, shapes: list[tuple[int, ...]]) -> list[jax.Array]:
     edges = list(itertools.accumulate(((math.prod(shape) + 1) // 2 for shape in shapes), initial=0))
     if (blocks := edges[-1]) >= 2**32:
@@ -108,10 +122,7 @@ def _chacha_normals(secret: Any, nonce: Any, shapes: list[tuple[int, ...]]) -> l
         a, b, c, d, *_ = chacha20(jnp.asarray(secret), (lax.iota(np.uint32, blocks), np.uint32(0), *nonce))
         return lax.complex(_normal_from_bits(a, b), _normal_from_bits(c, d))
 
-    # The condition fails for one secret in 2²⁵⁶, but the compiler cannot know it.
-    pairs = lax.cond(
-        jnp.any(secret | nonce[0]), draw, lambda: jnp.full(blocks, complex(math.nan, math.nan), "complex64")
-    )
+    pairs = _kept_whole(draw, secret | nonce[0])
     parts = [jnp.concatenate([pairs[i:j].real, pairs[i:j].imag]) for i, j in itertools.pairwise(edges)]
     return [part[: math.prod(shape)].reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
 

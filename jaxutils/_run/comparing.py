@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['differ', 'tree_digest', 'count_not_finite', 'check_finite', 'plain_value', 'config_values', 'config_changes']
 
-# %% ../../nbs/internals/run/4_comparing.ipynb #d41f9e1c
+# %% ../../nbs/internals/run/4_comparing.ipynb #3bb35592
 import dataclasses
 import dis
 import enum
@@ -14,7 +14,7 @@ import inspect
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
@@ -24,14 +24,25 @@ import jax.numpy as jnp
 import numpy as np
 import xxhash
 
-from .._core.checks import is_key, named_leaves, printable
+from .._core.checks import concrete, is_key, named_leaves, printable
 from .._files.json_text import encode_json
 from .history import NAN_GRADIENT
-from .placement import map_arrays, to_host
+from .placement import to_host
 
-# %% ../../nbs/internals/run/4_comparing.ipynb #ed3aa8e6
-@jax.jit
-def _unequal(x: Any, y: Any) -> jax.Array:
+# %% ../../nbs/internals/run/4_comparing.ipynb #a64953c7
+def _where_best(fn: Callable[..., Any]) -> Callable[..., Any]:
+    "`fn` of a few leaves, compiled if they are large or spread over hosts. For small ones NumPy is quicker."
+    compiled = jax.jit(fn)
+
+    def call(*leaves: Any) -> Any:
+        far = any(isinstance(x, jax.Array) and (x.size > 2**16 or is_key(x) or concrete(x) is None) for x in leaves)
+        return compiled(*leaves) if far else fn(*map(np.asarray, leaves))
+
+    return call
+
+
+@_where_best
+def _unequal(x: Any, y: Any) -> Any:
     return ((x != y) & ((x == x) | (y == y))).any()
 
 
@@ -39,10 +50,7 @@ def differ(one: Any, other: Any) -> bool:
     "Whether two trees hold different values. NaN equals NaN."
 
     def unequal(x: Any, y: Any) -> Any:
-        if np.shape(x) != np.shape(y) or is_key(x) != is_key(y):
-            return True
-        on_device = isinstance(x, jax.Array) or isinstance(y, jax.Array)
-        return _unequal(x, y) if on_device else np.any((x != y) & ((x == x) | (y == y)))
+        return np.shape(x) != np.shape(y) or is_key(x) != is_key(y) or _unequal(x, y)
 
     xs, ys = jax.tree.leaves(one), jax.tree.leaves(other)
     return len(xs) != len(ys) or any(map(unequal, xs, ys))
@@ -60,18 +68,17 @@ def tree_digest(tree: Any) -> str:
             state.update(f"{name!a} {x}".encode())
     return state.hexdigest()
 
-# %% ../../nbs/internals/run/4_comparing.ipynb #dfd8f279
-@jax.jit
-def _count_on_device(arrays: list[jax.Array]) -> list[tuple[jax.Array, jax.Array]]:
-    return [(jnp.isnan(x).sum(dtype=jnp.uint32), jnp.isinf(x).sum(dtype=jnp.uint32)) for x in arrays]
+# %% ../../nbs/internals/run/4_comparing.ipynb #5a6194e2
+@_where_best
+def _count(x: Any) -> tuple[Any, Any]:
+    return (x != x).sum(dtype=np.uint32), (abs(x) == np.inf).sum(dtype=np.uint32)
 
 
 def count_not_finite(tree: Any) -> dict[str, tuple[int, int]]:
     "The number of NaNs and of infinities, for each leaf that has any."
-    named = [(name, x) for name, x in named_leaves(tree) if jnp.issubdtype(getattr(x, "dtype", type(x)), jnp.inexact)]
-    found = jax.device_get(map_arrays(_count_on_device, [x for _, x in named]))
-    counts = [x if type(x) is tuple else (np.isnan(x).sum(), np.isinf(x).sum()) for x in found]
-    return {name: (int(n), int(i)) for (name, _), (n, i) in zip(named, counts, strict=True) if n or i}
+    inexact = functools.cache(lambda dtype: jnp.issubdtype(dtype, jnp.inexact))
+    counts = {name: _count(x) for name, x in named_leaves(tree) if inexact(getattr(x, "dtype", type(x)))}
+    return {name: (int(nans), int(infinite)) for name, (nans, infinite) in counts.items() if nans or infinite}
 
 
 def check_finite(tree: Any, allowed: dict[str, tuple[int, int]], step: int) -> None:
