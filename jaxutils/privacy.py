@@ -6,9 +6,7 @@
 __all__ = ['compute_epsilon', 'PrivacyPlan', 'plan_privacy', 'poisson_batches', 'private_grad', 'privatize_grad_hk',
            'PrivacyReport', 'privacy_report']
 
-# %% ../nbs/02c_privacy.ipynb #91106048
-import functools
-import math
+# %% ../nbs/02c_privacy.ipynb #9326def6
 import secrets
 import threading
 from collections.abc import Callable
@@ -31,7 +29,17 @@ from ._core.sources import Units
 from ._files.processes import everywhere
 from ._privacy.accounting import account, check_delta, least_noise
 from ._privacy.bands import best_bands
-from ._privacy.draws import HOW_TO_FOLLOW, Budget, Draw, Origin, budget_of, make_draw, seed_secret, words_for
+from jaxutils._privacy.draws import (
+    HOW_TO_FOLLOW,
+    Budget,
+    Draw,
+    Origin,
+    budget_of,
+    make_draw,
+    padded_size,
+    seed_secret,
+    words_for,
+)
 from ._privacy.mechanism import private_gradient, stateless
 from ._privacy.noise import noisy_mean, normals, secure_sample, threefry
 from ._privacy.segments import Segment, Terms, as_runs
@@ -200,7 +208,7 @@ def plan_privacy(
     numbers = num_examples, batch_size, steps, noise_for(bands) if noise_mult is None else float(noise_mult), delta
     return PrivacyPlan(*numbers, after=after, secure=bool(secure), bands=bands, seed=seed)
 
-# %% ../nbs/02c_privacy.ipynb #9bc40c85
+# %% ../nbs/02c_privacy.ipynb #1517a909
 def _agreed_secrets(budget: Budget, step: int) -> list[bytes]:
     "A new secret for a draw, and the plan's own for its groups. All processes take those of the first."
     turn, own = f"step {step} of a plan with {budget.terms.numbers()}", budget.group_secret.hex()
@@ -227,31 +235,7 @@ def _group_of(rows: np.ndarray, key: np.ndarray, bands: int) -> np.ndarray:
     low, high = rows.astype(np.uint32), (rows >> 32).astype(np.uint32)
     return threefry(list(key[:, None]), (low, high, 0 * low, 0 * low))[0] % bands
 
-
-@functools.lru_cache(maxsize=64)
-def _padded_sizes(num_examples: int, batch_size: int, steps: int, unit: int) -> tuple[int, ...]:
-    "The multiples of `unit` that cost a run least, if compiling one takes as long as 100 steps, or 1 % of the run."
-    from scipy.special import betaincc
-
-    reach = min(batch_size + 10 * math.sqrt(batch_size) + 10, num_examples)
-    sizes = np.unique(np.ceil(np.linspace(batch_size, reach, 64) / unit)).astype(int) * unit
-    binomial = betaincc(sizes + 1, np.maximum(num_examples - sizes, 1), batch_size / num_examples)
-    fitting = [0, *np.where(sizes < num_examples, binomial, 1)]  # the chance that a draw has no more rows
-    best: list[tuple[float, tuple[int, ...]]] = [(0, ())]  # the cheapest sizes that end at each, with their cost
-    for size, fits in zip(sizes.tolist(), fitting[1:], strict=True):
-        share = fits - np.array(fitting[: len(best)])  # of the draws, for each choice of the size before
-        costs = steps * share * size / batch_size + max(100, steps / 100) * (1 - (1 - share) ** steps)
-        best.append(min((cost + more, (*before, size)) for (cost, before), more in zip(best, costs, strict=True)))
-    return best[-1][1]
-
-
-def _padded_size(count: int, terms: Terms) -> int:
-    "The first size to hold `count` rows. It splits evenly over the devices."
-    unit = math.lcm(8, jax.device_count())
-    sizes = _padded_sizes(terms.num_examples, terms.batch_size, terms.steps, unit)
-    return next((size for size in sizes if size >= count), -(-count // unit) * unit)
-
-# %% ../nbs/02c_privacy.ipynb #3beb158c
+# %% ../nbs/02c_privacy.ipynb #731839d3
 class _Sampler:
     "What `poisson_batches` returns."
 
@@ -280,7 +264,7 @@ class _Sampler:
         chosen = _sample(self._terms, words_for(secret, f"batch {step}"))
         if (bands := self._terms.bands) > 1:
             chosen = chosen[_group_of(chosen, words_for(group_secret, "groups", 4), bands) == step % bands]
-        origin = Origin(self._terms, _padded_size(len(chosen), self._terms), self.budget.terms.plan)
+        origin = Origin(self._terms, padded_size(len(chosen), self._terms), self.budget.terms.plan)
         batch = self._units.take(chosen, np.random.default_rng(words_for(secret, f"rows {step}")), origin.size)
         return make_draw(batch, secret, step, origin)
 

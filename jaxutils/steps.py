@@ -19,12 +19,13 @@ import optax
 
 from ._core.checks import cast_like, check_function, is_float, is_key, named_leaves, path_name, widen
 from ._core.guards import WrapCheck, refusing_frozen_keys
-from ._core.leaves import check_like
+from ._core.leaves import all_finite, check_like
 from ._core.meshes import on_auto_axes
 from ._core.precision import is_narrow, spacing_at, unrounded, with_full_range
 from ._core.rows import Gradient, check_optimizer, check_params
 from ._privacy.check import private_gradients
-from ._run.placement import Step, strongly_typed
+from ._run.calls import Step
+from ._run.placement import strongly_typed
 from .rng import KeySequence
 from .trees import global_norm
 
@@ -97,7 +98,7 @@ def init_state(
     opt_state = _first_opt_state(optimizer, params)
     return strongly_typed(TrainState(jnp.zeros((), jnp.int32), params, opt_state, key, model_state))
 
-# %% ../nbs/03c_steps.ipynb #6c220a4d
+# %% ../nbs/03c_steps.ipynb #e9f961a5
 def _gradient_at(grad_fn: Callable[..., Any], state: TrainState, batch: Any, key: Any) -> tuple[Any, Any, Any, bool]:
     "A step's gradient, its metrics, the model state that came with it, and whether the gradient is private."
 
@@ -120,11 +121,7 @@ def _leafwise(fn: Callable[[Any, Any], Any], new: Any, old: Any) -> Any:
 
 def _unless_bad(new: Any, old: Any, loss: Any, grads: Any) -> Any:
     "The `new` model state, or the `old` one if the loss or the gradient is not finite."
-
-    @functools.cache
-    def is_sound() -> jax.Array:
-        return jnp.array([jnp.isfinite(x).all() for x in jax.tree.leaves((loss, grads))], bool).all()
-
+    is_sound = functools.cache(lambda: all_finite((loss, grads)))
     return _leafwise(lambda a, b: a if a is b or np.shape(a) != np.shape(b) else jnp.where(is_sound(), a, b), new, old)
 
 # %% ../nbs/03c_steps.ipynb #59dfbca8

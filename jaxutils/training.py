@@ -6,7 +6,7 @@
 __all__ = ['fit', 'repeat_epochs', 'plateaued', 'get_cosine_lr_schedule', 'track_ema', 'ema_params', 'TrainState', 'init_state',
            'make_step', 'evaluate', 'predict']
 
-# %% ../nbs/04_training.ipynb #590ac881
+# %% ../nbs/04_training.ipynb #5f3c5d4c
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from datetime import timedelta
@@ -28,12 +28,11 @@ from jaxutils._core.checks import (
 from ._core.guards import WrapCheck
 from ._files.processes import everywhere
 from ._privacy.check import wrap_check
-from ._run.calls import Calls
+from ._run.calls import Calls, Step
 from ._run.feeding import Epochs, Feed, Marks, length_of
 from ._run.history import Plateau, check_result, direction
 from jaxutils._run.placement import (
     Splitter,
-    Step,
     mesh_of,
     outline_of,
     place_on_mesh,
@@ -49,7 +48,7 @@ from .trees import ema, tf1_ema
 # %% ../nbs/04_training.ipynb #3cb355ef
 _all_ = ["TrainState", "init_state", "make_step", "evaluate", "predict"]
 
-# %% ../nbs/04_training.ipynb #7b8b1581
+# %% ../nbs/04_training.ipynb #8eb409b5
 def fit(
     step: Callable[[Any, Any], tuple[Any, Any]],  # From `make_step`, or your own: it must add 1 to `state.step`
     state: TrainState,  # Where to start if `run_dir` has no checkpoint; it stays usable
@@ -111,12 +110,12 @@ def fit(
     )  # fmt: skip
     del state  # the run has it, and will drop it for a copy
     with run:
-        step = run.prepare(step)
+        run.prepare(step)
         for _ in run:
             run.apply(step, take_batch(feed.next(), feed.may_refill, lambda batch: wraps(run.state, batch=batch)))
     return run.state, run.history
 
-# %% ../nbs/04_training.ipynb #41225389
+# %% ../nbs/04_training.ipynb #2bdac2ac
 class _FedRun(Run):
     def __init__(self, feed: Feed, home: Mesh | None, split: Splitter, most: int, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
@@ -125,12 +124,10 @@ class _FedRun(Run):
         self._marks: Marks | None = None
         self._calls: Calls | None = None
 
-    def prepare(self, step: Any) -> Any:
-        "`step` as the loop calls it. The loader is brought to the run's step."
-        self._packed = self._most > 1 or isinstance(step, Step)
-        if self._most > 1:
-            self._calls = Calls(step, self.state, self._most, self._home, self._split)
-        step = step.for_the_loop(self._layout, self._home) if isinstance(step, Step) else step
+    def prepare(self, step: Any) -> None:
+        "Compile a step that allows it, and bring the loader to the run's step."
+        if self._most > 1 or isinstance(step, Step):
+            self._calls, self._packed = Calls(step, self.state, self._most, self._home, self._split), True
         if self._folder:
             self._marks = Marks(self._folder.path / "loader", self._folder.checkpoints.keep)
         mark = self._marks.rewind(self.step) if self._marks else None
@@ -140,7 +137,6 @@ class _FedRun(Run):
             batch = self._split(batch)
             with within_mesh(self._home):  # no step is left, but the ledger still sees what one would have been
                 self._ledger.look(step, self.state, batch)
-        return step
 
     def _take(self, step: Any, batch: Any) -> Any:
         if self._calls:
@@ -153,9 +149,7 @@ class _FedRun(Run):
         batch = self._split(batch)
         with within_mesh(self._home):
             result = self._ledger.apply(step, self.state, batch)
-        if result is None or self._packed:  # `for_the_loop` has pinned the layout
-            return result
-        return place_on_mesh(check_result(result)[0], self._home, like=self._layout), result[1]
+        return result and (place_on_mesh(check_result(result)[0], self._home, like=self._layout), result[1])
 
     def _settle(self) -> None:
         if self._calls:

@@ -177,7 +177,7 @@ def test_a_mesh_keeps_its_layout_and_gives_the_same_banded_run(kind, lengths):
         found = fit(step, first_state(SGD, w=w), batches, 12, mesh=mesh, steps_per_call=5)
     assert_same(found, expected, atol=1e-3)
     assert found[0].params["w"].sharding == w.sharding and max(lengths) == 5
-    assert sum("_steps" in name for name in names) == len({len(batches(i).mask) for i in range(12)})
+    assert sum("_steps" in name for name in names) == 1
 
 
 def test_a_real_plan_is_charged_step_by_step(tmp_path):

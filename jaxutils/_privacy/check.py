@@ -168,7 +168,7 @@ def _verdict(traced: Any, batch: Any) -> Verdict | None:
         raise _leak("A callback or print in the step", flow.escaped)
     return Verdict(budget, number, leaves)
 
-# %% ../../nbs/internals/privacy/6_check.ipynb #2b9b3a5f
+# %% ../../nbs/internals/privacy/6_check.ipynb #4521347a
 _verdicts: weakref.WeakKeyDictionary[Jaxpr, Verdict | None] = weakref.WeakKeyDictionary()
 _JITTED = type(jax.jit(abs))
 
@@ -227,13 +227,15 @@ def is_at_hand(budget: Budget, draw: Draw, others: Any) -> bool:
     return True
 
 
-def run_checked(jitted: Any, state: Any, batch: Any, found: Verdict | None) -> Any:
+def run_checked(jitted: Any, state: Any, batch: Any, found: Verdict | None, recheck: bool = True) -> Any:
     "`jitted(state, batch)`, which has passed the check with this verdict. With bands, it gets its noise."
     with jax.disable_jit(False):
         if not found or found.budget.terms.bands == 1:
             return jitted(state, batch)
         with noise_of_step(found.budget, draws_in(batch)[found.draw], found.leaves, state) as noise:
-            verdict_of(jitted, state, batch := with_noise(batch, noise))  # with its noise it is another program
+            batch = with_noise(batch, noise)
+            if recheck:  # with its noise it is another program
+                verdict_of(jitted, state, batch)
             return jitted(state, batch)
 
 

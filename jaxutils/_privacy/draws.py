@@ -4,11 +4,12 @@
 
 # %% auto #0
 __all__ = ['NOISE', 'LOSS_KEY', 'is_draw', 'HOW_TO_FOLLOW', 'Origin', 'is_sealed', 'Draw', 'PaddedDraw', 'GroupedDraw',
-           'draws_in', 'words_for', 'seed_secret', 'ticket_words', 'make_draw', 'Budget', 'budget_of']
+           'draws_in', 'words_for', 'seed_secret', 'ticket_words', 'make_draw', 'padded_size', 'Budget', 'budget_of']
 
-# %% ../../nbs/internals/privacy/4_draws.ipynb #db10d00c
+# %% ../../nbs/internals/privacy/4_draws.ipynb #797dfcee
 import functools
 import hashlib
+import math
 import secrets
 import threading
 import uuid
@@ -23,14 +24,9 @@ from .._core.checks import concrete
 from .._core.rows import Grouped, Padded
 from .segments import Segment, Terms, steps_left
 
-# %% ../../nbs/internals/privacy/4_draws.ipynb #8d289ad5
-NOISE, LOSS_KEY, _ID, _STEP, _WORDS = (
-    slice(0, 8),
-    slice(8, 10),
-    slice(10, 12),
-    12,
-    13,
-)  # a ticket's columns; the seal is last
+# %% ../../nbs/internals/privacy/4_draws.ipynb #4d42f2bd
+# A ticket's columns. The seal is last.
+NOISE, LOSS_KEY, _ID, _STEP, _WORDS = slice(0, 8), slice(8, 10), slice(10, 12), 12, 13
 
 
 class Origin(NamedTuple):
@@ -166,6 +162,31 @@ def make_draw(batch: Padded | Grouped, secret: bytes, step: int, origin: Origin)
     "A batch that was sampled with `secret`, as a draw."
     kind: Any = PaddedDraw if isinstance(batch, Padded) else GroupedDraw
     return kind(*batch, None, _ticket(ticket_words(secret, step), batch.mask), origin)
+
+# %% ../../nbs/internals/privacy/4_draws.ipynb #14f78f05
+@functools.lru_cache(maxsize=64)
+def _padded_sizes(num_examples: int, batch_size: int, steps: int, unit: int) -> tuple[int, ...]:
+    "The multiples of `unit` that cost a run least, if compiling one takes as long as 100 steps, or 1 % of the run."
+    from scipy.special import betaincc
+
+    reach = min(batch_size + 10 * math.sqrt(batch_size) + 10, num_examples)
+    sizes = np.unique(np.ceil(np.linspace(batch_size, reach, 64) / unit)).astype(int) * unit
+    binomial = betaincc(sizes + 1, np.maximum(num_examples - sizes, 1), batch_size / num_examples)
+    fitting = [0, *np.where(sizes < num_examples, binomial, 1)]  # the chance that a draw has no more rows
+    best: list[tuple[float, tuple[int, ...]]] = [(0, ())]  # the cheapest sizes that end at each, with their cost
+    for size, fits in zip(sizes.tolist(), fitting[1:], strict=True):
+        share = fits - np.array(fitting[: len(best)])  # of the draws, for each choice of the size before
+        costs = steps * share * size / batch_size + max(100, steps / 100) * (1 - (1 - share) ** steps)
+        best.append(min((cost + more, (*before, size)) for (cost, before), more in zip(best, costs, strict=True)))
+    return best[-1][1]
+
+
+def padded_size(count: int, terms: Terms) -> int:
+    "The first size to hold `count` rows. It splits evenly over the devices."
+    unit = math.lcm(8, jax.device_count())
+    sizes = _padded_sizes(terms.num_examples, terms.batch_size, terms.steps, unit)
+    count = min(count, terms.num_examples)
+    return next((size for size in sizes if size >= count), -(-count // unit) * unit)
 
 # %% ../../nbs/internals/privacy/4_draws.ipynb #9183b0e2
 HOW_TO_FOLLOW = (

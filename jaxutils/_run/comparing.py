@@ -68,15 +68,16 @@ def tree_digest(tree: Any) -> str:
             state.update(f"{name!a} {x}".encode())
     return state.hexdigest()
 
-# %% ../../nbs/internals/run/4_comparing.ipynb #5a6194e2
+# %% ../../nbs/internals/run/4_comparing.ipynb #e6046ec2
 @_where_best
 def _count(x: Any) -> tuple[Any, Any]:
-    return (x != x).sum(dtype=np.uint32), (abs(x) == np.inf).sum(dtype=np.uint32)
+    xp = x.__array_namespace__()
+    return xp.isnan(x).sum(dtype=np.uint32), xp.isinf(x).sum(dtype=np.uint32)
 
 
 def count_not_finite(tree: Any) -> dict[str, tuple[int, int]]:
     "The number of NaNs and of infinities, for each leaf that has any."
-    inexact = functools.cache(lambda dtype: jnp.issubdtype(dtype, jnp.inexact))
+    inexact: Any = functools.cache(lambda dtype: jnp.issubdtype(dtype, jnp.inexact))
     counts = {name: _count(x) for name, x in named_leaves(tree) if inexact(getattr(x, "dtype", type(x)))}
     return {name: (int(nans), int(infinite)) for name, (nans, infinite) in counts.items() if nans or infinite}
 
