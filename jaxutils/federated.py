@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['dirichlet_partition', 'federated_grad', 'Client', 'federated_round']
 
-# %% ../nbs/04a_federated.ipynb #ba191219
+# %% ../nbs/04a_federated.ipynb #ac941d57
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -29,7 +29,7 @@ from jaxutils._core.checks import (
     widen,
 )
 from ._core.guards import WrapCheck
-from ._core.leaves import scale_to_norm
+from ._core.leaves import all_finite, scale_to_norm
 from ._core.meshes import on_auto_axes
 from ._core.precision import unrounded
 from jaxutils._core.rows import (
@@ -141,7 +141,7 @@ def _in_lanes(cohort: Grouped, passes: int) -> Grouped:
         cohort = Grouped(rows, mask & (places < clients)[:, None])
     return jax.tree.map(lambda x: x.reshape((clients + missing) // passes, passes, *x.shape[1:]), cohort)
 
-# %% ../nbs/04a_federated.ipynb #11d083a0
+# %% ../nbs/04a_federated.ipynb #d387ba8d
 def _sum_over_clients(
     training: _LocalTraining, passes: int, term: Callable[..., Any], params: Any, cohort: Grouped, key: Any, state: Any
 ) -> tuple[Any, Loss]:
@@ -156,7 +156,7 @@ def _sum_over_clients(
         update, metrics = training.run(
             params, state, read, mask, None if key is None else jax.random.fold_in(key, index)
         )
-        counts = functools.reduce(jnp.logical_and, [jnp.isfinite(x).all() for x in jax.tree.leaves(update)], mask.any())
+        counts = mask.any() & all_finite(update)
         del metrics["weight"]
         weight = jnp.where(counts, mask.sum(dtype=jnp.float32), 0)
         terms = jax.tree.map(lambda x: jnp.where(counts, x, 0), term(update, weight))

@@ -22,7 +22,10 @@ from hypothesis import strategies as st
 from line_fitting import BATCHES, DATA, OPTIMIZER, STEP, compilations, failing_at, first_state, logged, loss_fn, untimed
 
 import jaxutils as ju
+from jaxutils._privacy.ledger import Ledger
+from jaxutils._run.calls import Calls
 from jaxutils._run.history import _read
+from jaxutils._run.placement import Splitter
 
 
 def run(steps, batches=BATCHES, **options):
@@ -217,7 +220,8 @@ def test_only_fit_s_copy_is_donated():
 
 def test_the_step_writes_over_its_state_and_the_host_does_not_wait(monkeypatch):
     state = jax.tree.map(lambda x: x.copy(), first_state())
-    STEP.for_the_loop(state, None)(state, BATCHES(0))
+    ledger = Ledger(None, start=0, steps=1, resumed=False, stops_early=False)
+    Calls(STEP, state, 1, None, Splitter(None)).take(ledger, BATCHES(0))
     assert state.params["w"].is_deleted()
 
     events = []
