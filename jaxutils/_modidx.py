@@ -562,6 +562,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                   'jaxutils/_core/precision.py'),
                                           'jaxutils._core.precision.is_narrow': ( 'internals/core/precision.html#is_narrow',
                                                                                   'jaxutils/_core/precision.py'),
+                                          'jaxutils._core.precision.rounded': ( 'internals/core/precision.html#rounded',
+                                                                                'jaxutils/_core/precision.py'),
                                           'jaxutils._core.precision.spacing_at': ( 'internals/core/precision.html#spacing_at',
                                                                                    'jaxutils/_core/precision.py'),
                                           'jaxutils._core.precision.unrounded': ( 'internals/core/precision.html#unrounded',

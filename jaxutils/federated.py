@@ -104,7 +104,7 @@ def _local_rows(mask: jax.Array, step: jax.Array, size: int) -> Padded:
     taken = jnp.minimum(count, size)
     return Padded(real[(step * taken + jnp.arange(size)) % jnp.maximum(count, 1)], jnp.arange(size) < taken)
 
-# %% ../nbs/04a_federated.ipynb #7492065f
+# %% ../nbs/04a_federated.ipynb #7c7e4a28
 class _LocalTraining(NamedTuple):
     "How every client trains."
 
@@ -122,7 +122,9 @@ class _LocalTraining(NamedTuple):
             places, real = _local_rows(mask, step, size)
             local, batch = jax.tree.map(jnp.subtract, start, distance), Padded(read(places), real)
             step_key = None if key is None else jax.random.fold_in(key, step)
-            grads, metrics, _ = self.grad_fn(jax.tree.map(cast_like, local, params), batch, step_key, model_state)
+            grads, metrics, _ = unrounded(
+                self.grad_fn, jax.tree.map(cast_like, local, params), batch, step_key, model_state
+            )
             grads = jax.tree.map(widen, grads)
             updates, opt_state = self.optimizer.update(grads, opt_state, local, value=metrics["loss"])
             return (jax.tree.map(lambda d, u: d - u.astype(d.dtype), distance, updates), opt_state), metrics
@@ -221,7 +223,7 @@ def _without_new_state(loss_fn: Callable[..., Any]) -> Callable[..., Any]:
         "bias its statistics. Use group or layer normalisation, or federated_round, which averages the state",
     )
 
-# %% ../nbs/04a_federated.ipynb #6e36fb02
+# %% ../nbs/04a_federated.ipynb #122d37b1
 def federated_grad(
     loss_fn: Callable[..., Any],  # As for `mean_grad`; it may read a `model_state` but not return one
     optimizer: optax.GradientTransformation,  # The clients' optimiser, which each starts afresh in every round
@@ -254,7 +256,7 @@ def federated_grad(
     loss_fn = _without_new_state(loss_fn) if plan is None else stateless(loss_fn)
     local_grad = mean_grad(functools.partial(checked_loss, loss_fn))  # which gives a scalar metric to each row
     training = _LocalTraining(
-        unrounded(local_grad), optax.with_extra_args_support(optimizer), check_int("local_steps", local_steps), size
+        local_grad, optax.with_extra_args_support(optimizer), check_int("local_steps", local_steps), size
     )
     run = functools.partial(_sum_over_clients, training, check_int("microbatches", microbatches))
     if plan is not None:

@@ -6,7 +6,7 @@
 __all__ = ['mean_grad', 'accumulate_gradient', 'clip_grads', 'clip_grads_by_norm', 'global_l2_clip', 'grad_update', 'Loss',
            'Gradient']
 
-# %% ../nbs/02_grads.ipynb #b270eb26
+# %% ../nbs/02_grads.ipynb #d830adcb
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -21,7 +21,7 @@ from ._core.checks import cast_like, check_function, check_int, check_number, wi
 from ._core.guards import WrapCheck, refusing_filler, refusing_frozen_keys
 from ._core.leaves import check_like, label_at, leafwise, numeric_leaves, scale_to_norm
 from ._core.meshes import on_auto_axes, unsharded
-from ._core.precision import UNROUNDED, cast_loss, is_narrow, spacing_at, wide_grad, with_full_range
+from ._core.precision import cast_loss, is_narrow, rounded, spacing_at, wide_grad, with_full_range
 from jaxutils._core.rows import (
     Gradient,
     Grouped,
@@ -61,7 +61,7 @@ def _whole_batch_grad(
         grads = jax.tree.map(lambda g: jnp.where(metrics["weight"] == 0, jnp.zeros_like(g), g), grads)
     return Gradient(grads, metrics, state if new_state is None else _next_state(state, new_state, mask))
 
-# %% ../nbs/02_grads.ipynb #82bec3c4
+# %% ../nbs/02_grads.ipynb #cc8b6703
 def mean_grad(
     loss_fn: Callable[..., Any],  # `loss_fn(params, batch, key)`, with `model_state` fourth if there is one
     *,
@@ -95,9 +95,7 @@ def mean_grad(
     def grad_fn(params: Any, batch: Any, key: Any, model_state: Any = None) -> Gradient:
         check_params(params)
         check_wrapping(params, batch=batch, key=key, model_state=model_state)
-        with UNROUNDED(False):  # for a gradient that the loss itself takes
-            found = all_passes(params, batch, key, model_state)
-        return found if UNROUNDED.value else found._replace(grads=jax.tree.map(cast_like, found.grads, params))
+        return rounded(all_passes, params, batch, key, model_state)
 
     return grad_fn
 
@@ -187,7 +185,7 @@ def accumulate_gradient(
         raise ValueError(f"accum_steps must divide the batch's {size} rows, got {accum_steps}")
     return on_auto_axes(functools.partial(_mean_over_parts, value_and_grad_fn, accum_steps))(params, batch)
 
-# %% ../nbs/02_grads.ipynb #9c2d2041
+# %% ../nbs/02_grads.ipynb #6d79afbd
 def _round_down_like(x: jax.Array, like: Any) -> jax.Array:
     "`x` in the float dtype of `like`, rounded toward zero if that is narrower than float32."
     if not is_narrow(like):
@@ -195,8 +193,8 @@ def _round_down_like(x: jax.Array, like: Any) -> jax.Array:
     # The nudge keeps a 3 that float32 computed as 2.9999998.
     nudged = jax.lax.stop_gradient(x := x.astype(jnp.float32)) * (1 + 2.0**-21)
     spacing = spacing_at(nudged, like.dtype)
-    rounded = jnp.trunc(nudged / spacing) * spacing + (x - jax.lax.stop_gradient(x))  # with the gradient of `x`
-    return jnp.where(jnp.isfinite(nudged), rounded, x).astype(like.dtype)
+    cut = jnp.trunc(nudged / spacing) * spacing + (x - jax.lax.stop_gradient(x))  # with the gradient of `x`
+    return jnp.where(jnp.isfinite(nudged), cut, x).astype(like.dtype)
 
 # %% ../nbs/02_grads.ipynb #380728f8
 @leafwise

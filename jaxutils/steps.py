@@ -186,7 +186,7 @@ def _wide_opt_state(optimizer: Any, state: TrainState) -> tuple[Any, Any]:
     wide = _leafwise(cast_like, state.opt_state, jax.eval_shape(optimizer.init, _widened(state.params)))
     return wide, jax.tree.map(lambda x, w: w if jnp.result_type(x) == jnp.float16 else x, state.opt_state, wide)
 
-# %% ../nbs/03c_steps.ipynb #7a06d897
+# %% ../nbs/03c_steps.ipynb #d5f5c63c
 def make_step(
     grad_fn: Callable[..., Any],  # From `mean_grad` or `private_grad`, or your own with the same signature
     optimizer: optax.GradientTransformation,  # The one that `init_state` was given
@@ -210,7 +210,7 @@ def make_step(
     if conjugate not in (None, True, False):
         raise TypeError(f"conjugate must be True, False or None, got {conjugate!r}")
     flips = conjugate is None or conjugate
-    grad_fn = unrounded(grad_fn)
+    grad_fn = functools.partial(unrounded, grad_fn)
 
     def step(state: TrainState, batch: Any) -> tuple[TrainState, dict[str, jax.Array]]:
         key = jax.random.fold_in(state.key, state.step)

@@ -34,13 +34,13 @@ def strongly_typed(tree: Any) -> Any:
 
     return jax.tree.map(strong, tree)
 
-# %% ../../nbs/internals/run/3_placement.ipynb #df288424
+# %% ../../nbs/internals/run/3_placement.ipynb #70652df9
 def copy_tree(tree: Any) -> Any:
     "`tree` with each array in new memory. This compiles nothing, however many there are."
 
     def copied(x: Any) -> Any:
         if isinstance(x, jax.Array):
-            return jax.device_put(x, may_alias=False)
+            return jax.device_put(x, x.sharding if x.committed else None, may_alias=False)
         return x.copy() if isinstance(x, np.ndarray) else x
 
     return jax.tree.map(copied, tree)
