@@ -53,6 +53,11 @@ custom_dot.defvjp(
 )
 
 
+def split_by_columns(x, w, sizes):
+    mesh, specs = jax.make_mesh((2,), ("model",), (AxisType.Auto,)), (P(), P(None, None, "model"), P())
+    return jax.shard_map(lax.ragged_dot, mesh=mesh, in_specs=specs, out_specs=P(None, "model"))(x, w, sizes)
+
+
 def halves(w, x, ids):
     return jnp.concatenate([jnp.einsum("tm,tkmn->tkn", x, half) for half in jnp.split(w[ids], 2, -1)], -1)
 
@@ -88,6 +93,8 @@ LAYERS = {
     "choices sliced": lambda w, x, ids: jnp.einsum("tm,tmn->tn", x, w[ids][:, 1])[:, None],
     "choices summed": lambda w, x, ids: jnp.einsum("tkm,tkmn->tn", jnp.stack([x, x**2], 1), w[ids])[:, None],
     "split": halves,
+    "by broadcasting": lambda w, x, ids: (x[:, None, :, None] * w[ids]).sum(2),
+    "gated and scaled": lambda w, x, ids: jnp.einsum("tm,tkmn->tkn", x, x[:, :2, None, None] * w[ids] / 3),
     "flattened": lambda w, x, ids: jnp.einsum("tm,tmn->tn", x.repeat(2, 0), w[ids.ravel()]).reshape(*ids.shape, -1),
     "two indices": lambda w, x, ids: jnp.einsum("tm,tkmn->tkn", x, w.reshape(2, -1, *w.shape[1:])[1, ids // 2]),
     "filled": lambda w, x, ids: jnp.einsum("tm,tkmn->tkn", x, w.at[2 * ids].get(mode="fill", fill_value=0.5)),
@@ -133,7 +140,9 @@ OTHERS = {
     "gathered in a branch": lambda w, x, ids: lax.cond(x.sum() > 0, gathered, lambda *xs: -gathered(*xs), w, x, ids),
     "experts of the example's own": lambda w, x, ids: ragged(w * x[0], x, ids) + gathered(w * x[1], x, ids),
     "gathered through tanh": lambda w, x, ids: jnp.einsum("tm,tkmn->tkn", x, jnp.tanh(w[ids])),
-    "by broadcasting": lambda w, x, ids: (x[:, None, :, None] * w[ids]).sum(2),
+    "ragged under shard_map": functools.partial(ragged, dot=split_by_columns),
+    "scaled by column": lambda w, x, ids: jnp.einsum("tm,tkmn->tkn", x, w[ids] * x[0]),
+    "gathered flat": lambda w, x, ids: jnp.einsum("tm,tkmn->tkn", x, w.reshape(4, -1)[ids].reshape(-1, 2, 24, 24)),
     "many tokens": lambda w, x, ids: ragged(w, x.repeat(9, 0), ids.repeat(9, 0))[::9],
     "stacked in the loss": lambda w, x, ids: ragged(jnp.stack(list(w)), x, ids),
 }

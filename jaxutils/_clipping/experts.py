@@ -79,7 +79,7 @@ def _ragged_dot(eqn: Eqn, lhs: Any, rhs: Any, sizes: Any) -> jax.Array:
     route = jnp.where(route < count, route + count * jnp.arange(len(route))[:, None], len(w))
     return routed_dot(group_axes(lhs, [*batch[0], *rows], summed[0]), w, route.ravel(), **options).reshape(like.shape)
 
-# %% ../../nbs/internals/clipping/3a_experts.ipynb #8869f98e
+# %% ../../nbs/internals/clipping/3a_experts.ipynb #31792f13
 def holds(eqn: Eqn, test: Callable[[Eqn], bool]) -> bool:
     "Whether `test` is true of an equation, or of one in a program that it runs."
     bodies = inner_jaxprs(eqn) if eqn.primitive.name in RUNS_PROGRAMS else []
@@ -111,19 +111,24 @@ def bind_ragged(eqn: Eqn, operands: Sequence[Any]) -> list[Any]:
     "The results of an equation, with every ragged product in it in a form that `vmap` accepts."
     if is_ragged(eqn):
         return [_ragged_dot(eqn, *operands)]
+    if eqn.primitive.name == "shard_map" and holds(eqn, is_ragged):  # its body can be traced only inside one
+        options = {name: eqn.params[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")}
+        mapped = jax.shard_map(axis_names=eqn.params["newly_manual_axes"], **options)
+        return list(mapped(lambda *xs: tuple(run_jaxpr(*body_of(eqn), xs, bind_ragged)))(*operands))
     if holds(eqn, is_ragged):
         eqn = _retraced(eqn, lambda body, consts, args: run_jaxpr(body, consts, args, bind_ragged))
     return bind_on_auto_axes(eqn, operands)
 
-# %% ../../nbs/internals/clipping/3a_experts.ipynb #bf3f52b3
+# %% ../../nbs/internals/clipping/3a_experts.ipynb #c2be8ca6
 @dataclasses.dataclass(frozen=True)
 class _Gathered:
-    "A `value` whose entries are `table[index]`, or `fill` where the index is -1."
+    "A `value` whose entries are `table[index]`, or `fill` where the index is -1, times `by` if there is one."
 
     value: jax.Array
     table: jax.Array
     index: jax.Array
     fill: Any
+    by: Any = None
 
 
 def gathers_matrices(eqn: Eqn) -> bool:
@@ -132,7 +137,8 @@ def gathers_matrices(eqn: Eqn) -> bool:
         return False
     window, picked = eqn.params["slice_sizes"], eqn.params["dimension_numbers"].start_index_map
     whole = all(window[axis] in (1, table.shape[axis]) for axis in picked) and atom_type(eqn.outvars[0]).size > 0
-    return whole and sum(n > 1 for n in window) > 1 and table.size <= math.prod(window) ** 2
+    matrices = sum(n > 1 for n in window) > 1 or max(window) >= 2**16  # or flattened ones
+    return whole and matrices and table.size <= math.prod(window) ** 2
 
 
 def _gathered(value: jax.Array, table: jax.Array, indices: jax.Array, **params: Any) -> _Gathered:
@@ -149,11 +155,13 @@ def _gathered(value: jax.Array, table: jax.Array, indices: jax.Array, **params: 
 def _beside(index: jax.Array, shape: Sequence[int]) -> list[int]:
     return [size // count for size, count in zip(shape, index.shape, strict=True)]
 
-# %% ../../nbs/internals/clipping/3a_experts.ipynb #b1ed17ae
+# %% ../../nbs/internals/clipping/3a_experts.ipynb #97bcfe6f
 def _moved(eqn: Eqn, x: _Gathered, position: int, value: jax.Array) -> _Gathered:
     "The result at `position` of an equation on `x`."
     name, params, table, index, fill = eqn.primitive.name, eqn.params, x.table, x.index, x.fill
     order = params.get("broadcast_dimensions", ())
+    if x.by is not None:
+        raise NotFactored
     if name == "convert_element_type" and is_float(value):
         return _Gathered(value, table.astype(value.dtype), index, fill)
     if name == "transpose":
@@ -177,7 +185,13 @@ def _moved(eqn: Eqn, x: _Gathered, position: int, value: jax.Array) -> _Gathered
     index = reshape_spread(Spread(index, None, x.value.shape), value.shape).by
     return _Gathered(value, table.reshape(-1, *_beside(index, value.shape)), index, fill)
 
-# %% ../../nbs/internals/clipping/3a_experts.ipynb #5aa23590
+
+def _scaled(x: _Gathered, by: Any, value: jax.Array) -> _Gathered:
+    if value.shape != x.value.shape or jnp.size(by) >= value.size:
+        raise NotFactored
+    return dataclasses.replace(x, value=value, by=by if x.by is None else x.by * by)
+
+# %% ../../nbs/internals/clipping/3a_experts.ipynb #b741c95c
 def dot_labels(lhs: Any, rhs: Any, dimension_numbers: Any) -> tuple[list[int], list[int], list[int]]:
     "A `dot_general` as `einsum` takes it: numbers for the axes of both operands, and of the result."
     summed, batch = dimension_numbers
@@ -190,17 +204,19 @@ def _without_copies(x: Any, w: _Gathered, own: list[int], its: list[int], result
     "`einsum(x, own, w.value, its, result)`."
     sizes = dict(zip(own + its, jnp.shape(x) + w.value.shape, strict=True))
     matrix = [label for label, size in zip(its, w.table.shape[1:], strict=True) if size > 1]
-    summed, columns = ([label for label in matrix if (label in own) == flag] for flag in (True, False))
+    summed, columns = ([label for label in matrix if (label in result) == flag] for flag in (False, True))
+    scaled = [label for label, size in zip(its, getattr(w.by, "shape", ()), strict=False) if size > 1]
     rows = [label for label in sizes if label not in matrix]
     count, m, n = (math.prod(sizes[label] for label in labels) for labels in (rows, summed, columns))
-    if set(summed) & set(result) or count * (m + n) >= w.value.size:
+    if set(columns) & {*own, *scaled} or count * (m + n) >= w.value.size:
         raise NotFactored
 
     def spread(y: Any, labels: list[int], wanted: list[int]) -> jax.Array:
         y = jnp.einsum(y, labels, kept := [label for label in wanted if label in labels])
         return lax.broadcast_in_dim(y, [sizes[label] for label in wanted], [wanted.index(label) for label in kept])
 
-    x, route = spread(x, own, rows + summed).reshape(count, m), spread(w.index, its, rows).ravel()
+    x = spread(x, own, rows + summed) * (1 if w.by is None else spread(jnp.squeeze(w.by), scaled, rows + summed))
+    x, route = x.reshape(count, m), spread(w.index, its, rows).ravel()
     table = jnp.einsum(w.table, [..., *its], [..., *summed, *columns]).reshape(-1, m, n)
     order, groups = jnp.argsort(route.clip(0)), jnp.bincount(route, length=len(table))
     y = lax.ragged_dot(x[order], table, groups, **options)[jnp.argsort(order)]
@@ -208,7 +224,7 @@ def _without_copies(x: Any, w: _Gathered, own: list[int], its: list[int], result
     y = jnp.where(outside, (jnp.where(outside, w.fill, 0) * x.sum(1, keepdims=True)).astype(y.dtype), y)
     return jnp.einsum(y.reshape([sizes[label] for label in rows + columns]), rows + columns, result)
 
-# %% ../../nbs/internals/clipping/3a_experts.ipynb #0fac0039
+# %% ../../nbs/internals/clipping/3a_experts.ipynb #a75ad5a0
 def _walk(jaxpr: Jaxpr, consts: Sequence[Any], args: Sequence[Any], marks: list[bool]) -> list[Any]:
     "The outputs of a jaxpr, whose marked inputs differ between examples."
     varying = dependents(jaxpr, marks)
@@ -228,6 +244,12 @@ def _walk(jaxpr: Jaxpr, consts: Sequence[Any], args: Sequence[Any], marks: list[
                 i, labels = gathered[-1], dot_labels(values[0], values[1], eqn.params["dimension_numbers"])
                 options = {"precision": eqn.params["precision"], "preferred_element_type": results[0].dtype}
                 return [_without_copies(values[1 - i], operands[i], labels[1 - i], labels[i], labels[2], **options)]
+            if gathered and name == "reduce_sum":
+                axes, kept = other_axes(values[0]), other_axes(values[0], eqn.params["axes"])
+                return [_without_copies(jnp.ones((), results[0].dtype), operands[0], [], axes, kept)]
+            if (gathered and name == "mul") or (gathered == [0] and name == "div"):
+                other = values[1 - gathered[0]]
+                return [_scaled(operands[gathered[0]], other if name == "mul" else 1 / other, results[0])]
             if gathered == [0]:
                 return [_moved(eqn, operands[0], i, value) for i, value in enumerate(results)]
         return results

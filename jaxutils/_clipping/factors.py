@@ -67,7 +67,7 @@ def is_index(factor: jax.Array) -> bool:
     "Whether a factor holds the positions of ones."
     return jnp.issubdtype(factor.dtype, jnp.integer)
 
-# %% ../../nbs/internals/clipping/1_factors.ipynb #58b584a1
+# %% ../../nbs/internals/clipping/1_factors.ipynb #cd1fa436
 def make_product(
     a: Any, b: Any, layout: Sequence[tuple[str, int]], shape: Sequence[int], source: str, e: Any = None
 ) -> Product:
@@ -85,7 +85,7 @@ def multiply_out(p: Product, onto: jax.Array | None = None) -> jax.Array:
         full = jnp.einsum("gtm,gtn->gmn", widen(p.a), widen(p.b), precision="highest")
         return full if onto is None else onto + full
     if onto is None:
-        onto = jnp.zeros((p.size("ge"), p.size("a"), p.size("b")), wide_dtype(p.a.dtype, p.b.dtype))
+        onto = jnp.zeros_like(p.b, wide_dtype(p.a.dtype, p.b.dtype), (p.size("ge"), p.size("a"), p.size("b")))
     if p.e is not None:
         return routed_outer(lax.collapse(p.a, 0, 2), lax.collapse(p.b, 0, 2), p.slots().ravel(), onto)
     groups, rows = jnp.arange(p.size("g"))[:, None], (p.b if is_index(p.a) else p.a).astype(onto.dtype)
