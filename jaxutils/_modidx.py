@@ -123,6 +123,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                       'jaxutils/_clipping/experts.py'),
                                             'jaxutils._clipping.experts._routes': ( 'internals/clipping/experts.html#_routes',
                                                                                     'jaxutils/_clipping/experts.py'),
+                                            'jaxutils._clipping.experts._scaled': ( 'internals/clipping/experts.html#_scaled',
+                                                                                    'jaxutils/_clipping/experts.py'),
                                             'jaxutils._clipping.experts._values': ( 'internals/clipping/experts.html#_values',
                                                                                     'jaxutils/_clipping/experts.py'),
                                             'jaxutils._clipping.experts._walk': ( 'internals/clipping/experts.html#_walk',
