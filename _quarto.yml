@@ -50,6 +50,7 @@ website:
           - benchmarks/clipping.ipynb
           - benchmarks/clipping_cases.ipynb
           - benchmarks/clipping_compile.ipynb
+          - benchmarks/waits.ipynb
           - benchmarks/opacus.ipynb
           - benchmarks/lora.ipynb
           - benchmarks/noise.ipynb

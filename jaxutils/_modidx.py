@@ -1845,6 +1845,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                  'jaxutils.config.validate_configs': ('config.html#validate_configs', 'jaxutils/config.py')},
             'jaxutils.demo': { 'jaxutils.demo._classifier': ('demo.html#_classifier', 'jaxutils/demo.py'),
                                'jaxutils.demo._digits': ('demo.html#_digits', 'jaxutils/demo.py'),
+                               'jaxutils.demo._open_run': ('demo.html#_open_run', 'jaxutils/demo.py'),
                                'jaxutils.demo._optimizer': ('demo.html#_optimizer', 'jaxutils/demo.py'),
                                'jaxutils.demo._report': ('demo.html#_report', 'jaxutils/demo.py'),
                                'jaxutils.demo.run_demo': ('demo.html#run_demo', 'jaxutils/demo.py')},

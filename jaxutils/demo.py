@@ -76,8 +76,8 @@ def _optimizer() -> optax.GradientTransformation:
     schedule = get_cosine_lr_schedule(_SETTINGS["learning_rate"], 0.0, _SETTINGS["steps"], _SETTINGS["warmup_steps"])
     return optax.chain(optax.clip_by_global_norm(_SETTINGS["max_grad_norm"]), optax.adamw(schedule))
 
-# %% ../nbs/05a_demo.ipynb #6550f904
-def _report(test_loss: Callable[..., Loss], held_out: _Split, state: TrainState) -> dict[str, float]:
+# %% ../nbs/05a_demo.ipynb #3db174ea
+def _report(test_loss: Callable[..., Loss], name: str, held_out: _Split, state: TrainState) -> dict[str, float]:
     "The held-out scores of `state`, which are also printed now and then."
     from tqdm import tqdm
 
@@ -85,9 +85,19 @@ def _report(test_loss: Callable[..., Loss], held_out: _Split, state: TrainState)
     if step in (50, 100) or step % 250 == 0:
         tqdm.write(f"step {step:4}: held-out loss {scores['loss']:.3f}, {scores['accuracy']:.1%} right")
         sys.stdout.flush()
-    return {f"val/{metric}": value for metric, value in scores.items()}
+    return {f"{name}/{metric}": value for metric, value in scores.items()}
 
-# %% ../nbs/05a_demo.ipynb #fbae3cf4
+# %% ../nbs/05a_demo.ipynb #1506044e
+def _open_run(run_dir: Any) -> dict[str, Any]:
+    "Say how far the run in `run_dir` has come, and return its settings."
+    if not (saved := Checkpoints(run_dir / "checkpoints").steps()):
+        print("Stop it with Ctrl-C if you like: the same command resumes it.")
+        return _SETTINGS
+    print("This run has finished." if saved[-1] == _SETTINGS["steps"] else f"Resuming from step {saved[-1]}.")
+    validated = "validation_rows" in load_run(run_dir).config
+    return {name: value for name, value in _SETTINGS.items() if validated or name != "validation_rows"}
+
+# %% ../nbs/05a_demo.ipynb #0912e26a
 def run_demo(run_dir: str | os.PathLike[str], progress: bool = True) -> None:
     "Train the classifier in `run_dir`, or go on with the run that is there, and print its test accuracy."
     require("matplotlib", "demo")  # fail now, not after training
@@ -95,27 +105,25 @@ def run_demo(run_dir: str | os.PathLike[str], progress: bool = True) -> None:
     model_key, train_key = jax.random.split(jax.random.key(0))
     params, loss_fn = _classifier(model_key, known[0])
     print(f"Training {num_params(params):,} parameters on handwritten digits for {steps:,} steps, in {folder}")
-    if saved := Checkpoints(folder / "checkpoints").steps():
-        print("This run has finished." if saved[-1] == steps else f"Resuming from step {saved[-1]}.")
-    else:
-        print("Stop it with Ctrl-C if you like: the same command resumes it.")
-    optimizer, test_loss, rows = _optimizer(), partial(loss_fn, train=False), _SETTINGS["validation_rows"]
+    settings, optimizer, test_loss = _open_run(folder), _optimizer(), partial(loss_fn, train=False)
+    rows = settings.get("validation_rows", 0)
     train, held_out = (known[0][rows:], known[1][rows:]), (known[0][:rows], known[1][:rows])
 
     state, history = fit(
-        make_step(mean_grad(loss_fn, microbatches=_SETTINGS["microbatches"]), optimizer),
+        make_step(mean_grad(loss_fn, microbatches=settings["microbatches"]), optimizer),
         init_state(params, optimizer, train_key),
-        shuffled_batches(train, _SETTINGS["batch_size"], seed=0),
+        shuffled_batches(train, settings["batch_size"], seed=0),
         steps,
         run_dir=run_dir,
         checkpoint_every=100,
-        on_log=partial(_report, test_loss, held_out),
-        keep_best="val/loss",
-        config=_SETTINGS,
+        on_log=partial(_report, test_loss, *(("val", held_out) if rows else ("test", test))),
+        keep_best="val/loss" if rows else None,
+        config=settings,
         progress=progress,
     )
-    state = load_run(run_dir).best(like=state)
-    print(f"The validation loss was least at step {state.step}, so that state is tested.")
+    if rows:
+        state = load_run(run_dir).best(like=state)
+        print(f"The validation loss was least at step {state.step}, so that state is tested.")
     with replacing(folder / "curves.png") as file:
         plot_history(history).savefig(file, format="png")
     print(f"The curves are in {folder / 'curves.png'}")
