@@ -164,8 +164,8 @@ def _of_spreads(block: Block, a_squares: jax.Array, b_squares: jax.Array) -> tup
         error += 2 * len(spreads) * size * tiny * (most := abs(by).max() + 1) * (most + (a + b + 1).sum())
     return square, error
 
-# %% ../../nbs/internals/clipping/6_blocks.ipynb #b58d5b30
-_MANY, _SMALL = 8, 2**14  # blocks, and the entries that each holds
+# %% ../../nbs/internals/clipping/6_blocks.ipynb #15aa3bab
+_MANY, _SMALL = 8, 2**14  # blocks, and the entries that each holds for a whole batch
 
 
 @jax.jit
@@ -179,26 +179,28 @@ def _squared_norm(block: Block) -> tuple[jax.Array, jax.Array]:
     return square + more_square, error + more_error
 
 
-def _squared_norms(blocks: list[Block]) -> Iterator[tuple[jax.Array, jax.Array]]:
+def _squared_norms(blocks: list[Block], examples: int) -> Iterator[tuple[jax.Array, jax.Array]]:
     "`_squared_norm` of each block, or of each stack of them."
     kinds: dict[Any, list[Block]] = {}
     for block in blocks:
         arrays, structure = jax.tree.flatten(block := dataclasses.replace(block, start=()))
         kinds.setdefault((structure, *((x.shape, x.dtype) for x in arrays)), []).append(block)
     for alike in kinds.values():
-        if len(alike) >= _MANY and sum(x.size for x in jax.tree.leaves(alike[0])) <= _SMALL:
+        if len(alike) >= _MANY and examples * sum(x.size for x in jax.tree.leaves(alike[0])) < _SMALL:
             yield jax.vmap(_squared_norm)(jax.tree.map(lambda *xs: jnp.stack(xs), *alike))
         else:
             yield from map(_squared_norm, alike)
 
 
-def norm_of_blocks(blocks: list[Block]) -> jax.Array:
-    "The norm of one example's gradient. The true one is at most 1.00075 times this."
-    squares, errors = map(jnp.hstack, zip((jnp.float32(0), jnp.float32(0)), *_squared_norms(blocks), strict=True))
+def norm_of_blocks(blocks: list[Block], examples: int = 1) -> jax.Array:
+    "The norm of one gradient, in a batch of so many `examples`. The true one is at most 1.00075 times this."
+    squares, errors = map(
+        jnp.hstack, zip((jnp.float32(0), jnp.float32(0)), *_squared_norms(blocks, examples), strict=True)
+    )
     square, error = jnp.maximum(squares, 0).sum(), errors.sum()
     return jnp.sqrt(square + jnp.maximum(error - _ROOM * square, 0))
 
-# %% ../../nbs/internals/clipping/6_blocks.ipynb #9c34c919
+# %% ../../nbs/internals/clipping/6_blocks.ipynb #dd1a32c6
 def _sum_block(block: Block, ratios: jax.Array, counted: jax.Array) -> jax.Array:
     "`Σᵢ ratios[i]·block[i]` over the examples that count. Every array of `block` has a first axis of examples."
 
@@ -206,9 +208,7 @@ def _sum_block(block: Block, ratios: jax.Array, counted: jax.Array) -> jax.Array
         return x if is_index(x) else jnp.where(per_row(counted, x), x, 0)
 
     def total(x: jax.Array) -> jax.Array:
-        if (
-            x.size <= 4 * _SMALL
-        ):  # the compiler would make a kernel for each product with a vector, and one for all sums
+        if x.size <= _SMALL:  # each product with a vector gets a kernel of its own, but such sums share one
             return (per_row(ratios.astype(x.dtype), x) * masked(x)).sum(0)
         return jnp.tensordot(ratios.astype(x.dtype), masked(x), 1, precision="highest")
 

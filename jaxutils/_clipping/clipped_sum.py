@@ -38,7 +38,7 @@ from jaxutils._core.rows import (
     weighted_means,
 )
 
-# %% ../../nbs/internals/clipping/8_clipped_sum.ipynb #f330dc63
+# %% ../../nbs/internals/clipping/8_clipped_sum.ipynb #541a9962
 class Measured(NamedTuple):
     """One example's gradient, its norm, and the means of its loss and metrics.
 
@@ -62,13 +62,15 @@ def as_examples(batch: Any) -> tuple[Any, jax.Array]:
     return Grouped(on_auto_axes(fill)(*users), users.mask), users.mask.any(1)
 
 
-def _measure(leaves: list[Known]) -> tuple[list[list[Block]], jax.Array]:
+def _measure(examples: int, leaves: list[Known]) -> tuple[list[list[Block]], jax.Array]:
     blocks = lax.optimization_barrier([blocks_of(leaf) for leaf in leaves])
-    return blocks, norm_of_blocks(list(itertools.chain(*blocks)))
+    return blocks, norm_of_blocks(list(itertools.chain(*blocks)), examples)
 
-# %% ../../nbs/internals/clipping/8_clipped_sum.ipynb #3e72499a
-def one_example(loss_fn: Callable[..., Any], params: Any, key: Any, state: Any, example: Any, index: Any) -> Measured:
-    "Measure the example at `index` in its batch."
+# %% ../../nbs/internals/clipping/8_clipped_sum.ipynb #65694005
+def one_example(
+    loss_fn: Callable[..., Any], params: Any, key: Any, state: Any, example: Any, index: Any, size: int = 1
+) -> Measured:
+    "Measure the example at `index` in its batch, of which `size` go through the model together."
     leaves, structure = jax.tree.flatten(params)
 
     def mean_loss(leaves: list[Any], own: tuple[Any, Any]) -> tuple[jax.Array, dict[str, jax.Array]]:
@@ -84,7 +86,7 @@ def one_example(loss_fn: Callable[..., Any], params: Any, key: Any, state: Any, 
     traced = trace(mean_loss)
     if any(holds(eqn, gathers_matrices) for eqn in traced[0].eqns):
         traced = trace(functools.partial(without_gathering, mean_loss))
-    (blocks, norm), means = with_terms(RULES, traced, own, _measure)
+    (blocks, norm), means = with_terms(RULES, traced, own, functools.partial(_measure, size))
     return Measured(blocks, norm, means)
 
 # %% ../../nbs/internals/clipping/8_clipped_sum.ipynb #97151436
@@ -166,7 +168,7 @@ def _passes_on_cpu(one: Callable[..., Measured], shared: tuple[Any, Any, Any], e
     count = math.ceil(size / devices / max(1, max(_CACHE_BYTES, 3 * weights) // max(peak, 1)))
     return next((n for n in range(count, 2 * count) if size % (n * devices) == 0), count)
 
-# %% ../../nbs/internals/clipping/8_clipped_sum.ipynb #2927cd86
+# %% ../../nbs/internals/clipping/8_clipped_sum.ipynb #599de713
 def _clip_batch(
     loss_fn: Callable[..., Any], microbatches: int, normalize: bool, clip: Any, params: Any, batch: Any, *rest: Any
 ) -> Clipped:
@@ -174,7 +176,8 @@ def _clip_batch(
     examples, mask = as_examples(batch)
     if (size := len(mask)) == 0:  # one example of padding gives every shape
         examples, mask = jax.tree.map(lambda x: jnp.zeros_like(x, shape=(1, *x.shape[1:])), (examples, mask))
-    one, shared = jax.jit(functools.partial(one_example, loss_fn)), (params, *rest)  # `jit`, to trace the loss once
+    one = jax.jit(functools.partial(one_example, loss_fn, size=size // microbatches))  # `jit`, to trace the loss once
+    shared = params, *rest
 
     def one_pass(examples: Any, index: Any, mask: Any) -> Clipped:
         measured = jax.vmap(functools.partial(one, *shared))(*_split_alike((examples, index)))
