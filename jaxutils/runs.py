@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Run']
 
-# %% ../nbs/03e_runs.ipynb #62754593
+# %% ../nbs/03e_runs.ipynb #aa444af2
 import functools
 import logging
 import math
@@ -19,33 +19,20 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from ._core.checks import check_int, printable, warn
+from ._core.checks import check_function, check_int, printable, warn
 from ._core.metrics import flat_row, numbers_of
 from ._files.processes import everywhere, on_first
 from ._privacy.ledger import Ledger
 from ._run.comparing import check_finite, config_values, count_not_finite, differ, plain_value, tree_digest
 from ._run.folder import Best, RunFolder, model_state_of
 from ._run.history import Plateau, Window, check_result, check_scored, direction, flat_metrics
-from ._run.placement import copy_tree, mesh_of
+from ._run.placement import copy_tree, is_donated, mesh_of
 from ._run.signals import Signals, progress_bar, watched_screen
 from ._storage.encoding import encode_tree
 from ._storage.shards import check_destination
 from .reporting import Mean
 
-# %% ../nbs/03e_runs.ipynb #f727ae46
-_NO_PASS = "Each pass of `for i in run` takes one record or apply, and none is open"
-
-
-def _check_hooks(on_log: Any, stop_when: Any, writer: Any) -> None:
-    for name, value, fine, wanted in [
-        ("on_log", on_log, callable(on_log), "a function of the state"),
-        ("stop_when", stop_when, callable(stop_when), "a function of the history, such as plateaued's"),
-        ("writer", writer, hasattr(writer, "write_scalars"), "an object with write_scalars"),
-    ]:
-        if value is not None and not fine:
-            raise TypeError(f"{name} must be {wanted}, got {type(value).__name__}")
-
-
+# %% ../nbs/03e_runs.ipynb #720a2350
 def _saving_period(checkpoint_every: Any, has_folder: bool) -> tuple[int | None, float]:
     "The steps and the seconds between two checkpoints."
     if checkpoint_every is None:
@@ -59,12 +46,6 @@ def _saving_period(checkpoint_every: Any, has_folder: bool) -> tuple[int | None,
     return None, checkpoint_every.total_seconds()
 
 
-def _best_mode(keep_best: Any, mode: Any, stop_when: Any) -> str:
-    if mode is None and isinstance(stop_when, Plateau) and stop_when.name == keep_best:
-        mode = stop_when.mode
-    return direction("keep_best", "loss" if keep_best is None else keep_best, "best_mode", mode)
-
-
 def _own_step(state: Any) -> int:
     "The `.step` of a state that counts them, and 0 for any other."
     step: Any = getattr(state, "step", None)
@@ -76,10 +57,6 @@ def _host_checksum(leaves: list[Any]) -> int | None:
     "A checksum of the NumPy arrays, or `None` if they are too large to read at every step."
     arrays = [x for x in leaves if isinstance(x, np.ndarray)]
     return hash(tuple(x.tobytes() for x in arrays)) if sum(x.nbytes for x in arrays) <= 2**16 else None
-
-
-def _is_donated(state: Any) -> bool:
-    return any(isinstance(x, jax.Array) and x.is_deleted() for x in jax.tree.leaves(state))
 
 
 def _divided(extra: Mapping[Any, Any]) -> dict[Any, Any]:
@@ -101,7 +78,7 @@ def _extend_row(row: dict[str, Any], extra: Any, complain: Callable[[str], None]
         row |= {f"train/{name}": row.pop(name) for name in both}
     row |= extra
 
-# %% ../nbs/03e_runs.ipynb #3a9c8477
+# %% ../nbs/03e_runs.ipynb #e0d20818
 class Run:
     """The life of a training loop: its step count, history, checkpoints, best state, signals and privacy ledger.
 
@@ -127,7 +104,6 @@ class Run:
     state: Any  # The newest state that was recorded
     step: int  # How many steps that has taken
     history: list[dict[str, Any]]  # A row every `log_every` steps, and at the last
-    _packed = False  # whether the step is one that `fit` has compiled
 
     def __init__(
         self,
@@ -152,30 +128,32 @@ class Run:
         self.state, self.step, self.history = state, _own_step(state), []
         self._steps, self._log_every = check_int("steps", steps, 0), check_int("log_every", log_every)
         if self.step > self._steps:
-            raise ValueError(f"state is at step {self.step}, past steps={steps}. steps counts from the start.")
+            raise ValueError(f"state is at step {self.step}, past steps={steps}, counted from the start")
         self._save_every, self._save_after = _saving_period(checkpoint_every, run_dir is not None)
         self._max_bad_steps = check_int("max_bad_steps", max_bad_steps, 0)
-        _check_hooks(on_log, stop_when, writer)
-        self._on_log, self._stop_when, self._writer = on_log, stop_when, writer
-        self._progress, self._background, self._whole = progress, background, save_model_state
-        if not save_model_state and "model_state" not in (
-            state if type(state) is dict else getattr(state, "_fields", ())
-        ):
+        for name, hook in {"on_log": on_log, "stop_when": stop_when}.items():
+            check_function(name, id if hook is None else hook)
+        if writer is not None and not hasattr(writer, "write_scalars"):
+            raise TypeError(f"writer must be an object with write_scalars, got {type(writer).__name__}")
+        fields = state if type(state) is dict else getattr(state, "_fields", ())
+        if not save_model_state and "model_state" not in fields:
             raise TypeError("With save_model_state=False, state must be a TrainState or a dict with a 'model_state'")
         if keep_best is not None and run_dir is None:
             raise ValueError("keep_best needs a run_dir, in whose folder best/ the state is kept")
-        mode = _best_mode(keep_best, best_mode, stop_when)
+        if best_mode is None and isinstance(stop_when, Plateau) and stop_when.name == keep_best:
+            best_mode = stop_when.mode
+        mode = direction("keep_best", "loss" if keep_best is None else keep_best, "best_mode", best_mode)
+        self._on_log, self._stop_when, self._writer = on_log, stop_when, writer
+        self._progress, self._background, self._whole = progress, background, save_model_state
         self._folder = None if run_dir is None else RunFolder(run_dir, keep)
         self._best = Best(self._folder, keep_best, mode) if self._folder else None
         self._config = config_values(config) if self._folder else {}
-
         self._window, self._unread = Window(), list[Any]()  # the steps since the last row: summed, and not yet read
         self._recorded: Any = None  # the last state, flattened, so that changes to its containers do not reach it
-        self._frozen: Any = None  # the `model_state` that checkpoints leave out
         self._block: Any = None
-        self._own_error: BaseException | None = None
         self._finished_at: int | None = None
         self._inside = self._in_pass = self._stopped = False
+        self._sound = False  # whether no code but the run's has had the state since it was recorded
         self._told = False  # whether the processes have agreed that a signal came
         self._warn_once = functools.cache(warn)
 
@@ -187,12 +165,10 @@ class Run:
             raise RuntimeError("A Run's loop must be inside its block: `with Run(...) as run:`, then `for i in run:`")
         signals, self._since, self._in_pass = self._signals, time.perf_counter(), False
         self._agree()
-        while self.step < self._ledger.last_step and not self._stopped:
-            if self._told if self._together else signals.caught:
-                break
+        while not (self._ended() or (self._told if self._together else signals.caught)):
             if signals.child_error is not None:
                 raise signals.child_error
-            self._in_pass = True
+            self._in_pass, self._sound = True, False
             yield self.step
             if self._in_pass:
                 raise RuntimeError(f"The pass of step {self.step} must end with run.record(...) or run.apply(...)")
@@ -209,10 +185,7 @@ class Run:
             state: The state after this step
             metrics: Scalars and `Mean`s, which may be nested; `"weight"` weighs the step
         """
-        if not self._in_pass:
-            raise RuntimeError(_NO_PASS)
-        self._ledger.record()
-        self._accept(state, metrics)
+        self.apply(lambda *_: (state, metrics), None)
 
     def apply(
         self,
@@ -226,27 +199,24 @@ class Run:
             batch: If it holds a draw of `poisson_batches`, the step is checked and counted
         """
         if not self._in_pass:
-            raise RuntimeError(_NO_PASS)
-        if (result := self._take(step, batch)) is None:  # lost steps have used up the privacy budget
+            raise RuntimeError("Each pass of `for i in run` takes one record or apply, and none is open")
+        self._accept(self._ledger.apply(step, self.state, batch))
+
+    def _accept(self, result: Any, packed: bool = False) -> None:
+        "End the pass. Without a `result`, lost steps have used up the privacy budget."
+        if result is None and self._ended():
             self._in_pass = False
-        else:
-            self._accept(*check_result(result))
-
-    def _take(self, step: Any, batch: Any) -> Any:
-        return self._ledger.apply(step, self.state, batch)
-
-    def _accept(self, state: Any, metrics: Any) -> None:
-        recorded = None
-        if not self._packed:
-            recorded = jax.tree.flatten(state)
-            self._checksum = _host_checksum(recorded[0])
-            metrics = flat_metrics(metrics, recorded[0])
-        self.state, self.step, self._recorded, self._in_pass = state, self.step + 1, recorded, False
+            return
+        state, metrics = result if packed else check_result(result)
+        if not packed:
+            leaves, _ = recorded = jax.tree.flatten(state)
+            metrics, self._recorded, self._checksum = flat_metrics(metrics, leaves), recorded, _host_checksum(leaves)
+        self.state, self.step, self._in_pass, self._sound = state, self.step + 1, False, True
         self._unread.append(metrics)
         self._bar.update()
-        if self.step >= self._next_duty or (self._own_clock and time.monotonic() >= self._save_at):
-            with self._own_work():
-                self._attend()
+        if self.step >= self._next_duty or (not self._together and time.monotonic() >= self._save_at):
+            self._attend()
+        self._sound = False
 
     def _ended(self) -> bool:
         return self._stopped or self.step >= self._ledger.last_step
@@ -267,26 +237,23 @@ class Run:
         periods = self._log_every, self._save_every, 100 if self._together else 1000
         self._next_duty = min((self.step // period + 1) * period for period in periods if period)
 
+    def _among(self, job: Callable[[], Any]) -> list[Any]:
+        "The result of `job` in each process of this run. If one raises, all do."
+        return everywhere(job) if self._together else [job()]
+
     def _agree(self) -> bool:
         "Whether it is time to save. Processes that run together get one answer, and hear of each other's signals."
-        if not self._together:
-            return time.monotonic() >= self._save_at
-        caught, due = zip(
-            *everywhere(lambda: [int(self._signals.caught), time.monotonic() >= self._save_at]), strict=True
-        )
-        self._told, self._signals.caught = any(caught), max(caught) or self._signals.caught
+        caught, due = zip(*self._among(lambda: [self._signals.caught, time.monotonic() >= self._save_at]), strict=True)
+        if any(caught):
+            self._told, self._signals.caught = True, max(caught)
         return any(due)
-
-    def _by_all(self, job: Callable[[], Any]) -> bool:
-        "Whether `job` is true in any process. If one raises, all do."
-        return any(everywhere(lambda: bool(job()))) if self._together else bool(job())
 
     def _read(self, count: int) -> None:
         self._window.add(self.step - len(self._unread), self._unread[:count], self._max_bad_steps)
         del self._unread[:count]
 
-    def _settle(self) -> None:
-        "For `fit`, whose state may be some steps behind."
+    def _settle(self, saving: bool = False) -> None:
+        "For `fit`, whose state may be some steps behind, and which saves its loader's place with a checkpoint."
 
     def _catch_up(self) -> None:
         "Wait for the device. Results may leave the process after this, so the ledger counts their steps."
@@ -303,7 +270,7 @@ class Run:
         if private := self._ledger.private:
             self._save(wait=True)  # a step that was shown and then lost would be spent for nothing
         row = self._window.row(self.step, count_bad=self._max_bad_steps > 0, timed=not private)
-        self._by_all(lambda: self._report(row))
+        self._among(lambda: self._report(row))
         if folder := self._folder:
             on_first(lambda: folder.history.append(row))
         self.history.append(row)
@@ -329,7 +296,7 @@ class Run:
 
     def _ask_whether_to_stop(self) -> None:
         if (rule := self._stop_when) is not None and self.history:
-            self._stopped = self._by_all(lambda: rule(self.history))
+            self._stopped = any(self._among(lambda: bool(rule(self.history))))
 
     def _watched(self, state: Any) -> Any:
         "What must stay finite: all that is saved, and without a folder the parameters."
@@ -350,21 +317,16 @@ class Run:
                 "Leave save_model_state=True, or return no model_state from the loss."
             )
 
-    def _before_checkpoint(self) -> None:
-        "For `fit`, which saves its loader's place."
-
     def _save(self, wait: bool) -> None:
         "Write a checkpoint, unless there is one of this step. Only `wait` makes sure that it is done on return."
-        if self._folder is None:
-            return
-        if wait:
-            self._folder.wait()
-        if self._folder.saved != self.step:
+        if (folder := self._folder) and wait:
+            folder.wait()
+        if folder and folder.saved != self.step:
             self._catch_up()
             self._check_resumable()
             check_finite(self.state, self._not_finite, self.step)
-            self._before_checkpoint()
-            self._folder.save(self.step, self.state, self._window, len(self.history), not self._ledger.private, wait)
+            self._settle(saving=True)
+            folder.save(self.step, self.state, self._window, len(self.history), not self._ledger.private, wait)
             self._since = time.perf_counter()
         self._save_at = time.monotonic() + self._save_after
 
@@ -385,158 +347,122 @@ class Run:
             with Signals() as self._signals, ExitStack() as stack:
                 self._start(stack)
                 try:
-                    with self._own_work():
-                        due = self._window.steps and self.step % self._log_every == 0  # a row that was cut short
-                        self._log() if due else self._ask_whether_to_stop()
-                    self._inside = True
+                    self._sound, cut_short = True, self._window.steps and self.step % self._log_every == 0
+                    self._log() if cut_short else self._ask_whether_to_stop()
+                    self._inside, self._sound = True, False
                     yield self
                     self._finish()
+                    self._sound = True
                 except BaseException as error:
                     if self._rescue(error) and isinstance(error, Exception):
                         self._signals.raise_caught()  # the error is most likely of a loader that the signal killed
                     raise
-            with self._own_work():
-                self._check_names()
+            if self._ended() and self.history:  # only now is a missing name a mistake, as validation may come seldom
+                if self._best and self._best.name is not None:
+                    check_scored("keep_best", self._best.name, self.history)
+                if isinstance(self._stop_when, Plateau):
+                    check_scored("plateaued", self._stop_when.name, self.history)
         except BaseException as error:
-            if isinstance(error, KeyboardInterrupt) or (error is self._own_error and not hasattr(error, "state")):
+            if isinstance(error, KeyboardInterrupt) or (self._sound and not hasattr(error, "state")):
                 vars(error).update(state=self.state, history=self.history)
             raise
         finally:
-            self._inside, self._in_pass, self._own_error, self._frozen = False, False, None, None
+            self._inside, self._in_pass, self._frozen = False, False, None
 
     def _start(self, stack: ExitStack) -> None:
         "Take the folder, and the state, step and history from it."
-        given, begun, folder = self.state, self.step, self._folder
-        home, saved = mesh_of(given, None), None
+        given, begun, folder, home = self.state, self.step, self._folder, mesh_of(self.state, None)
         self._together = jax.process_count() > 1 and bool(folder or (home is not None and home.is_multi_process))
-        self._own_clock = self._save_after < math.inf and not self._together
+        self._not_finite = count_not_finite(self._watched(given))
+        self._frozen = None if self._whole else model_state_of(given)  # the run's own copy may be donated
         if folder:
             check_destination(folder.path, encode_tree(given)[1])  # a state that cannot be saved is refused now
-            stack.enter_context(closing(folder)).open(self._config)
-            saved = folder.restore(given, self._whole)
-        if folder and folder.saved is not None:
-            if begun >= folder.saved and differ(given, saved):
-                raise ValueError(
-                    f"state is at step {begun}, and differs from the checkpoint of step {folder.saved} in "
-                    f"{folder.path}, from which the run would resume. To train on from state, use another run_dir."
-                )
-            if folder.saved > self._steps:
-                raise ValueError(
-                    f"run_dir is at step {folder.saved}, past steps={self._steps}. steps counts from the start."
-                )
-            self.state, self.step = saved, folder.saved
+            saved = stack.enter_context(closing(folder)).open(self._config, given, self._whole)
+        if resumed := folder is not None and folder.saved is not None:
+            self._resume(folder, saved)
         else:
             self.state = copy_tree(given)
-        self._ledger = Ledger(
-            folder and folder.path, start=self.step, steps=self._steps, resumed=saved is not None,
-            stops_early=self._stop_when is not None,
-        )  # fmt: skip
-        self._not_finite = count_not_finite(self._watched(given))
-        if folder and saved is not None:
-            self._not_finite = count_not_finite(saved) | self._not_finite
-            logging.getLogger("jaxutils").info(news := f"Resuming from step {self.step}")
-            if screen := watched_screen(self._progress):
-                print(news, file=screen)
-        if folder and not self._whole:  # the run's own copy may be donated
-            self._frozen = model_state_of(given)
-            if differ(self._frozen, model_state_of(self.state)):
-                raise ValueError(
-                    f"state.model_state differs from the checkpoint's in {folder.path}, so it cannot be left out"
-                )
+        where, stops = folder and folder.path, self._stop_when is not None
+        self._ledger = Ledger(where, start=self.step, steps=self._steps, resumed=resumed, stops_early=stops)
         if folder and self._best:
             self.history, self._window = folder.rewind(begun)
-            self._best.resume(self.history, given, self.step)
-        self._first, self._next_duty, self._recorded = self.step, self.step + 1, jax.tree.flatten(self.state)
-        self._checksum = _host_checksum(self._recorded[0])
+            self._best.resume(self.history, given)
+        self._recorded = jax.tree.flatten(self.state)
+        self._first, self._next_duty, self._checksum = self.step, self.step + 1, _host_checksum(self._recorded[0])
         self._save_at, self._since = time.monotonic() + self._save_after, time.perf_counter()
-        stack.callback(self._flush_writer)
+        stack.callback(getattr(self._writer, "flush", bool))
         self._bar = stack.enter_context(progress_bar(self.step, self._steps, self._progress))
+
+    def _resume(self, folder: Any, saved: Any) -> None:
+        "Go on from the state that is `saved` in the folder, if it follows from the one that the run was given."
+        if self.step >= folder.saved and differ(self.state, saved):
+            raise ValueError(
+                f"state is at step {self.step}, and differs from the checkpoint of step {folder.saved} in "
+                f"{folder.path}, from which the run would resume. To train on from state, use another run_dir."
+            )
+        if folder.saved > self._steps:
+            raise ValueError(f"run_dir is at step {folder.saved}, past steps={self._steps}, counted from the start")
+        if not self._whole and differ(self._frozen, model_state_of(saved)):
+            raise ValueError(f"state.model_state differs from that saved in {folder.path}, so it cannot be left out")
+        self.state, self.step, self._not_finite = saved, folder.saved, count_not_finite(saved) | self._not_finite
+        logging.getLogger("jaxutils").info(news := f"Resuming from step {self.step}")
+        if screen := watched_screen(self._progress):
+            print(news, file=screen)
 
     def _finish(self) -> None:
         "After the last step, a signal or a `break`: the last row, the last checkpoint, and then the signal."
         if self._finished_at == self.step:
             return
-        with self._own_work():
-            unchanged = self._recorded and self._checksum and self._checksum == _host_checksum(self._recorded[0])
-            doubt = self._go_back(in_place=not unchanged) if self._in_pass else None
-            if self._ended() and (self._unread or self._window.steps):
-                self._log()
-            elif not self._ended() and not self._signals.caught:
-                self._ledger.left_early()
-            self._catch_up()
-            if (folder := self._folder) and doubt:
-                folder.wait()
-                if folder.saved != self.step:
-                    warn(f"Step {self.step} was not saved: {doubt}. To save it, break after record or apply.")
-            elif folder:
-                self._save(wait=True)
-            elif not _is_donated(self.state):
-                check_finite(self._watched(self.state), self._not_finite, self.step)
-            if folder:
-                on_first(folder.history.flush)
-            self._agree()
-        self._finished_at = self.step
+        unchanged = self._in_pass and self._checksum and self._checksum == _host_checksum(self._recorded[0])
+        doubt = self._go_back(sound=bool(unchanged)) if self._in_pass else None
+        self._sound = not doubt
+        if self._ended() and (self._unread or self._window.steps):
+            self._log()
+        elif not self._ended() and not self._signals.caught:
+            self._ledger.left_early()
+        self._catch_up()
+        if (folder := self._folder) and doubt:
+            folder.wait()
+            if folder.saved != self.step:
+                warn(f"Step {self.step} was not saved: {doubt}. To save it, break after record or apply.")
+        elif folder:
+            self._save(wait=True)
+        elif not is_donated(self.state):
+            check_finite(self._watched(self.state), self._not_finite, self.step)
+        if folder:
+            on_first(folder.history.flush)
+        self._agree()
+        self._finished_at, self._sound = self.step, False
         self._signals.raise_caught()
 
-    def _flush_writer(self) -> None:
-        if hasattr(self._writer, "flush"):
-            with self._own_work():
-                self._writer.flush()
-
-    def _check_names(self) -> None:
-        "A name that no row has is certain to be a mistake only now, as validation may come seldom."
-        if not (self._ended() and self.history):
-            return
-        if self._best and self._best.name is not None:
-            check_scored("keep_best", self._best.name, self.history)
-        if isinstance(self._stop_when, Plateau):
-            check_scored("plateaued", self._stop_when.name, self.history)
-
-    # Errors
-
-    @contextmanager
-    def _own_work(self) -> Iterator[None]:
-        "Around what the run does between passes, when the state is whole."
-        try:
-            yield
-        except BaseException as error:
-            self._own_error = error
-            raise
-
-    def _left_state_alone(self, error: BaseException) -> bool:
-        return error is self._own_error and not self._in_pass
-
-    def _go_back(self, in_place: bool) -> str | None:
+    def _go_back(self, sound: bool) -> str | None:
         "Undo what an unfinished pass did to the state's containers. Returns why the state may not be whole, if so."
         if self._recorded is not None:
             self.state = self._recorded[1].unflatten(self._recorded[0])
-        if _is_donated(self.state):
+        if is_donated(self.state):
             return "its state was donated"
-        if in_place and any(isinstance(x, np.ndarray) for x in jax.tree.leaves(self.state)):
+        if not sound and any(isinstance(x, np.ndarray) for x in jax.tree.leaves(self.state)):
             return "its NumPy arrays may be half changed"
         return None
 
     def _rescue(self, error: BaseException) -> bool:
         "Save the finished steps before `error` goes on. False if that failed."
-        doubt = self._go_back(in_place=not self._left_state_alone(error))
+        doubt, folder = self._go_back(self._sound), self._folder
         try:
             self._ledger.release(alone=True)
             if not (doubt or self._together or self._signals.forced):
                 self._settle()
-            if (folder := self._folder) is None or self._signals.forced:
+            if folder is None or self._signals.forced:
                 return True
             folder.wait()
             if folder.saved != self.step and (self.step > self._first or self._signals.caught):
-                if doubt:
-                    error.add_note(f"Step {self.step} was not saved: {doubt}")
-                elif self._together and not folder.all_failed_at(self.step):
-                    error.add_note(f"Step {self.step} was not saved: the other processes did not stop there")
-                else:
-                    self._save(wait=True)
+                if not doubt and self._together and not folder.all_failed_at(self.step):
+                    doubt = "the other processes did not stop there"
+                error.add_note(f"Step {self.step} was not saved: {doubt}") if doubt else self._save(wait=True)
             folder.history.flush()
         except Exception as second:
             if str(second) != str(error):
                 error.add_note(f"Step {self.step} was not saved: {second}")
-            self._own_error = error  # so that it carries the state
+            self._sound = True  # so that the error carries the state
             return False
         return True

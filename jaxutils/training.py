@@ -6,7 +6,7 @@
 __all__ = ['fit', 'repeat_epochs', 'plateaued', 'get_cosine_lr_schedule', 'track_ema', 'ema_params', 'TrainState', 'init_state',
            'make_step', 'evaluate', 'predict']
 
-# %% ../nbs/04_training.ipynb #5f3c5d4c
+# %% ../nbs/04_training.ipynb #33c468e2
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from datetime import timedelta
@@ -18,18 +18,12 @@ import optax
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jaxutils._core.checks import (
-    check_function,
-    check_int,
-    check_number,
-    concrete,
-    widen,
-)
+from ._core.checks import check_function, check_int, check_number, concrete, widen
 from ._core.guards import WrapCheck
 from ._files.processes import everywhere
 from ._privacy.check import wrap_check
 from ._run.calls import Calls, Step
-from ._run.feeding import Epochs, Feed, Marks, length_of
+from ._run.feeding import Epochs, Feed, last_mark, length_of, save_mark
 from ._run.history import Plateau, check_result, direction
 from jaxutils._run.placement import (
     Splitter,
@@ -48,7 +42,7 @@ from .trees import ema, tf1_ema
 # %% ../nbs/04_training.ipynb #3cb355ef
 _all_ = ["TrainState", "init_state", "make_step", "evaluate", "predict"]
 
-# %% ../nbs/04_training.ipynb #8eb409b5
+# %% ../nbs/04_training.ipynb #054e1ebd
 def fit(
     step: Callable[[Any, Any], tuple[Any, Any]],  # From `make_step`, or your own: it must add 1 to `state.step`
     state: TrainState,  # Where to start if `run_dir` has no checkpoint; it stays usable
@@ -99,87 +93,82 @@ def fit(
     Returns:
         The last state, and a row every `log_every` steps and at the last
     """
-    _check_fit(step, state, batches)
-    home, wraps = mesh_of(state, mesh), wrap_check(step)
-    state, feed = place_on_mesh(strongly_typed(state), home), Feed(batches, steps)
+    check_function("step", step)
+    _check_batches("batches", batches, "a function of the step or an iterable", callable(batches))
+    if not hasattr(state, "step"):
+        raise TypeError(f"state must be a TrainState, got {type(state).__name__}. For any other state, use Run.")
+    check_int("state.step", state.step, 0)
+    WrapCheck()(state=state)
+    home = mesh_of(state, mesh)
+    state = place_on_mesh(strongly_typed(state), home)
     run = _FedRun(
-        feed, home, Splitter(mesh), steps_per_call, state, steps, run_dir=run_dir, checkpoint_every=checkpoint_every,
-        keep=keep, log_every=log_every, on_log=on_log, writer=writer, config=config, progress=progress,
-        stop_when=stop_when, keep_best=keep_best, best_mode=best_mode, max_bad_steps=max_bad_steps,
+        Feed(batches, steps), home, Splitter(mesh), steps_per_call, state, steps, run_dir=run_dir, keep=keep,
+        checkpoint_every=checkpoint_every, log_every=log_every, on_log=on_log, writer=writer, config=config,
+        progress=progress, stop_when=stop_when, keep_best=keep_best, best_mode=best_mode, max_bad_steps=max_bad_steps,
         save_model_state=save_model_state, background=background,
     )  # fmt: skip
     del state  # the run has it, and will drop it for a copy
     with run:
         run.prepare(step)
         for _ in run:
-            run.apply(step, take_batch(feed.next(), feed.may_refill, lambda batch: wraps(run.state, batch=batch)))
+            run.apply(step, run.next_batch())
     return run.state, run.history
 
-# %% ../nbs/04_training.ipynb #2bdac2ac
+# %% ../nbs/04_training.ipynb #d2eacc25
 class _FedRun(Run):
     def __init__(self, feed: Feed, home: Mesh | None, split: Splitter, most: int, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         self._feed, self._home, self._split, self._layout = feed, home, split, outline_of(self.state)
         self._most = min(check_int("steps_per_call", most), self._log_every, self._save_every or 1000, 1000)
-        self._marks: Marks | None = None
         self._calls: Calls | None = None
 
     def prepare(self, step: Any) -> None:
         "Compile a step that allows it, and bring the loader to the run's step."
+        folder, wraps = self._folder, wrap_check(step)
+        self._check_integers = lambda batch: wraps(self.state, batch=batch)
         if self._most > 1 or isinstance(step, Step):
-            self._calls, self._packed = Calls(step, self.state, self._most, self._home, self._split), True
-        if self._folder:
-            self._marks = Marks(self._folder.path / "loader", self._folder.checkpoints.keep)
-        mark = self._marks.rewind(self.step) if self._marks else None
+            self._calls, self._recorded = Calls(step, self.state, self._most, self._home, self._split), None
+        mark = last_mark(folder.path / "loader", self.step) if folder else None
         if not self._ended():
             self._feed.seek(self.step, mark, lambda: self._signals.caught)
-        elif self._folder and self._folder.saved is not None and (batch := self._feed.sample()) is not None:
+        elif folder and folder.saved is not None and (batch := self._feed.sample()) is not None:
             batch = self._split(batch)
             with within_mesh(self._home):  # no step is left, but the ledger still sees what one would have been
                 self._ledger.look(step, self.state, batch)
 
-    def _take(self, step: Any, batch: Any) -> Any:
+    def next_batch(self) -> Any:
+        self._sound = True  # a loader cannot reach the state
+        batch = take_batch(self._feed.next(), self._feed.may_refill, self._check_integers)
+        self._sound = False
+        return batch
+
+    def apply(self, step: Any, batch: Any) -> None:
         if self._calls:
             try:
-                return self._calls.take(self._ledger, batch)
+                result = self._calls.take(self._ledger, batch)
             finally:
                 self.state = self._calls.state
-        if self._home is None:
-            return self._ledger.apply(step, self.state, batch)
+            if result is not NotImplemented:
+                return self._accept(result, packed=True)
+            self.state, self._calls = self._calls.finish(), None
         batch = self._split(batch)
         with within_mesh(self._home):
             result = self._ledger.apply(step, self.state, batch)
-        return result and (place_on_mesh(check_result(result)[0], self._home, like=self._layout), result[1])
+        self._accept(result and (place_on_mesh(check_result(result)[0], self._home, self._layout), result[1]))
 
-    def _settle(self) -> None:
+    def _settle(self, saving: bool = False) -> None:
         if self._calls:
             self.state = self._calls.finish()
-
-    def _catch_up(self) -> None:
-        super()._catch_up()
         if (found := int(self.state.step)) != self.step:
             raise ValueError(f"step must add 1 to state.step: expected {self.step} by now, got {found}")
+        if saving and (folder := self._folder):
+            marks, keep = folder.path / "loader", folder.checkpoints.keep
+            everywhere(lambda: save_mark(marks, self.step, self._feed.state_at(self.step), keep))
 
-    def _before_checkpoint(self) -> None:
-        if (marks := self._marks) is not None:
-            everywhere(lambda: marks.save(self.step, self._feed.state_at(self.step)))
-
-    def _left_state_alone(self, error: BaseException) -> bool:
-        return self._feed.failed or super()._left_state_alone(error)
-
-# %% ../nbs/04_training.ipynb #8edcf4de
+# %% ../nbs/04_training.ipynb #8104a011
 def _check_batches(argument: str, batches: Any, wanted: str, fine: bool = False) -> None:
     if not (fine or isinstance(batches, Iterable) or hasattr(batches, "__getitem__")) or isinstance(batches, Mapping):
         raise TypeError(f"{argument} must be {wanted}, got {type(batches).__name__}")
-
-
-def _check_fit(step: Any, state: Any, batches: Any) -> None:
-    check_function("step", step)
-    if not hasattr(state, "step"):
-        raise TypeError(f"state must be a TrainState, got {type(state).__name__}. For any other state, use Run.")
-    _check_batches("batches", batches, "a function of the step or an iterable", callable(batches))
-    check_int("state.step", state.step, 0)
-    WrapCheck()(state=state)
 
 # %% ../nbs/04_training.ipynb #ed116b4c
 def repeat_epochs(

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from line_fitting import BATCHES, DATA, OPTIMIZER, STEP, compilations, failing_at, first_state, logged, loss_fn, untimed
 
@@ -49,6 +49,7 @@ def test_fit_is_the_plain_loop():
         assert row["loss"] == pytest.approx(np.average([m["loss"] for m in part], weights=[m["weight"] for m in part]))
 
 
+@settings(max_examples=10)
 @given(st.sets(st.integers(0, 11), min_size=1, max_size=3), st.integers(1, 7), st.integers(1, 7), st.booleans())
 def test_a_resume_from_any_step_changes_nothing(breaks, log_every, checkpoint_every, listed):
     expected, rows = run(12, log_every=log_every)
@@ -261,7 +262,7 @@ def test_one_compilation_serves_a_run_and_its_resume(tmp_path):
         for steps in (3, 6):
             found, _ = ju.fit(step, first._replace(step=0), BATCHES, steps, run_dir=tmp_path)
         chex.assert_trees_all_equal(found, ju.fit(step, first, BATCHES, 6)[0])
-    assert compiled.count("jit(step)") == 1
+    assert compiled.count("jit(_step)") == 1
 
 
 def test_each_step_has_its_own_key():

@@ -5,6 +5,7 @@ import functools
 import math
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -21,7 +22,7 @@ import pytest
 from experiment import Stream, train
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from line_fitting import BATCHES, DATA, STEP, failing_at, first_state, loss_fn, untimed
+from line_fitting import BATCHES, DATA, STEP, failing_at, first_state, loss_fn, signalling_at, untimed
 
 import jaxutils as ju
 
@@ -45,10 +46,22 @@ def unbroken(kind):
         return train(step, Stream(batches), 90, folder, 2)
 
 
-@pytest.mark.parametrize("kind", ["ordinary", "private"])
-@settings(max_examples=5)
-@given(st.sets(st.integers(0, 45), min_size=1, max_size=3), st.sampled_from(["loader", "on_log"]))
+@pytest.mark.slow
+@settings(max_examples=12)
+@given(
+    st.sampled_from(["ordinary", "private"]),
+    st.sets(st.integers(0, 45), min_size=1, max_size=3),
+    st.sampled_from(["loader", "on_log"]),
+)
 def test_with_every_option_a_resume_from_any_step_changes_nothing(kind, breaks, culprit):
+    test_with_every_option_a_resume_changes_nothing(kind, breaks, culprit)
+
+
+@pytest.mark.parametrize(
+    ("kind", "breaks", "culprit"),
+    [("ordinary", {0, 7, 15}, "loader"), ("ordinary", {4, 11}, "on_log"), ("private", {5, 13}, "on_log")],
+)
+def test_with_every_option_a_resume_changes_nothing(kind, breaks, culprit):
     (step, batches), expected = make_job(kind, 90), unbroken(kind)
     assert expected["best"][0] == [expected["state"].step - 6] and expected["state"].step < 90
 
@@ -66,14 +79,20 @@ def test_with_every_option_a_resume_from_any_step_changes_nothing(kind, breaks, 
             chex.assert_trees_all_equal(train(step, Stream(batches), 90, folder, 2), expected)
 
 
-@pytest.mark.parametrize(
-    ("kind", "kills"),
-    [("own", 2), *(pytest.param(kind, 30, marks=pytest.mark.slow) for kind in ("ordinary", "private", "own"))],
-)
-def test_with_every_option_kills_change_nothing(tmp_path, kind, kills):
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["ordinary", "private", "own"])
+def test_with_every_option_kills_change_nothing(tmp_path, kind, kills=30):
     command = [sys.executable, experiment.__file__, tmp_path, kind, str(kills)]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0 and done.stdout.startswith(f"{kills} kills"), done.stderr
+
+
+def test_with_every_option_a_loop_of_one_s_own_resumes(tmp_path):
+    step, batches = make_job("ordinary", 90)
+    with pytest.raises(SystemExit):
+        stopping = signalling_at(10, signal.SIGTERM, id)
+        experiment.own_loop(step, lambda i, order: stopping(i) and batches(i, order), 90, tmp_path / "cut", 2)
+    chex.assert_trees_all_equal(*(experiment.own_loop(step, batches, 90, tmp_path / to, 2) for to in ("cut", "whole")))
 
 
 @pytest.mark.parametrize("where", ["mesh", "bucket"])

@@ -181,6 +181,13 @@ def test_a_diverged_state_is_not_saved_when_the_loader_fails(tmp_path):
     assert saved_steps(tmp_path) == [2] and "Step 3 was not saved" in caught.value.__notes__[0]
 
 
+@pytest.mark.parametrize("steps_per_call", [1, 4])
+def test_a_loader_s_error_carries_the_state(steps_per_call):
+    with pytest.raises(OSError, match="no more data") as caught:
+        run(9, failing_at(3), log_every=50, steps_per_call=steps_per_call)
+    assert caught.value.state.step == 3
+
+
 def test_an_overflowed_moment_is_named(tmp_path):
     step, state = toy(lambda p, x, key: p["w"] * x, optax.adam(0.1))
     batches = [np.float32([x]) for x in (1, 1, 1e30, 1)]

@@ -10,12 +10,14 @@ import time
 import grain
 import numpy as np
 import pytest
-from line_fitting import first_state
 
 import jaxutils as ju
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 ONE_THREAD = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
+
+
+FIRST = ju.TrainState(0, None, None, None)
 
 
 def recording(state, batch):
@@ -24,8 +26,7 @@ def recording(state, batch):
 
 def trained_on(batches, steps, run_dir=None, **options):
     return [
-        row["batch"]
-        for row in ju.fit(recording, first_state(), batches, steps, run_dir=run_dir, log_every=1, **options)[1]
+        row["batch"] for row in ju.fit(recording, FIRST, batches, steps, run_dir=run_dir, log_every=1, **options)[1]
     ]
 
 

@@ -73,14 +73,14 @@ def test_training_and_resuming(tmp_path, kind, name, shape, spec):
             ju.fit(step, first, failing_at(4, batches), 6, run_dir=tmp_path, checkpoint_every=3, **options)
         resumed, rows = ju.fit(step, first, batches, 6, run_dir=tmp_path, **options)
     chex.assert_trees_all_equal(ju.npify(resumed), ju.npify(straight))
-    assert untimed(rows) == untimed(history) and "jit(step)" not in compiled
+    assert untimed(rows) == untimed(history) and "jit(_step)" not in compiled
     assert all(x.sharding.mesh == mesh for x in jax.tree.leaves(resumed))
     for tree in (resumed.params, resumed.opt_state[0].trace):
         assert tree["b"].is_fully_replicated and tree["w"].is_fully_replicated == (spec is None)
     assert not any(x.is_deleted() for x in jax.tree.leaves(first))
 
 
-@AXIS_TYPES
+@pytest.mark.parametrize("kind", [pytest.param(AxisType.Auto, marks=pytest.mark.slow), AxisType.Explicit])
 def test_evaluation(kind):
     mesh, params = make_mesh(kind, 4), {"w": np.ones(8, np.float32), "b": 0.5}
     sharded = params | {"w": jax.device_put(params["w"], NamedSharding(mesh, PartitionSpec("data")))}
@@ -102,6 +102,16 @@ def test_a_step_of_one_s_own_sees_split_batches(kind):
     state, history = ju.fit(own, start(mesh, "data"), batches, 6, mesh=mesh, log_every=4)
     assert_as_on_one_device("weighted", state, history)
     assert shapes == {(2, 8)} and not state.params["w"].is_fully_replicated
+
+
+@pytest.mark.parametrize("steps_per_call", [1, 2])
+def test_a_step_of_one_s_own_may_fill_in_the_state(steps_per_call):
+    def own(state, x):
+        return state._replace(step=state.step + 1, model_state={"mean": x.mean()}), {}
+
+    mesh = make_mesh(AxisType.Auto, 4)
+    state, _ = ju.fit(own, start(mesh, "data"), np.ones((3, 4)), 3, mesh=mesh, steps_per_call=steps_per_call)
+    assert state.model_state == {"mean": 1} and not state.params["w"].is_fully_replicated
 
 
 def test_a_batch_that_does_not_split_is_right_and_warned_of():

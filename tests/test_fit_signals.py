@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import chex
 import line_fitting
@@ -15,7 +16,14 @@ from line_fitting import BATCHES, STEP, first_state, logged, signalling_at, unti
 import jaxutils as ju
 
 
-@pytest.mark.parametrize(("name", "status", "saved"), [("SIGINT", -2, 8), ("SIGTERM", 143, 8), ("SIGKILL", -9, 5)])
+@pytest.mark.parametrize(
+    ("name", "status", "saved"),
+    [
+        pytest.param("SIGINT", -2, 8, marks=pytest.mark.slow),
+        pytest.param("SIGTERM", 143, 8, marks=pytest.mark.slow),
+        ("SIGKILL", -9, 5),
+    ],
+)
 def test_a_stopped_job_resumes(tmp_path, name, status, saved):
     command = [sys.executable, line_fitting.__file__, str(tmp_path / "run"), name]
     with (
@@ -121,6 +129,13 @@ def test_a_terminal_gets_a_bar(monkeypatch, capsys, progress):
     assert "6/6" in drawn and "loss=" in drawn if progress else drawn == ""
 
 
+def test_a_kernel_gets_its_bar_on_standard_output(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "IPython", SimpleNamespace(get_ipython=lambda: SimpleNamespace(kernel=None)))
+    ju.fit(STEP, first_state(), BATCHES, 6)
+    assert "6/6" in capsys.readouterr().out
+
+
+@pytest.mark.slow
 def test_jupyter_gets_a_bar_and_no_warning():
     nbclient, nbformat = map(pytest.importorskip, ("nbclient", "nbformat"))
 

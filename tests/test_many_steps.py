@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import itertools
 import signal
 import weakref
 
@@ -120,17 +121,33 @@ def test_a_loader_may_refill_its_arrays_and_is_never_ahead_of_a_checkpoint(tmp_p
 
 def test_a_step_of_ones_own_with_text_weak_numbers_device_arrays_and_a_state_that_fills_in(lengths):
     def step(state, batch):
-        x, rate, name = batch
-        kept = {"name": name, "total": (state.model_state or {"total": 0})["total"] + x.sum() * rate}
+        x, rate = batch
+        kept = {"name": "text", "total": (state.model_state or {"total": 0})["total"] + x.sum() * rate}
         metrics = {"d": {"loss": kept["total"]}, "mean": ju.Mean(state.step, state.step % 2)}
         return state._replace(step=state.step + 1, model_state=kept), metrics
 
     rows = jnp.arange(24, dtype=jnp.bfloat16).reshape(12, 2)
-    batches = [(x, 0.5, "text") for x in rows]
+    batches = [(x, 0.5) for x in rows]
     found, expected = (fit(step, first_state(SGD), batches, 12, steps_per_call=n) for n in (4, 1))
     assert_same(found, expected)
     assert found[0].model_state == expected[0].model_state and found[0].model_state["total"].dtype == jnp.bfloat16
     assert lengths == [1, 1, 4, 4, 2]
+
+
+@pytest.mark.parametrize("label", [str, lambda i: np.array([str(i)] * 8), lambda i: 2**40 + i])
+def test_batches_that_cannot_be_stacked_take_single_steps_and_do_not_compile_each_time(lengths, label):
+    def step(state, batch):
+        return STEP(state, batch[0])
+
+    found = fit(step, first_state(), lambda i: (BATCHES(i), label(i) if i > 2 else 0), 9, steps_per_call=4)
+    assert lengths == [1, 2]
+    assert_same(found, fit(STEP, first_state(), BATCHES, 9))
+
+
+def test_a_loader_may_donate_each_batch_to_make_the_next():
+    refill = jax.jit(lambda old, new: jax.tree.map(lambda a, b: 0 * a + b, old, new), donate_argnums=0)
+    batches = itertools.accumulate(map(BATCHES, range(1, 9)), refill, initial=jax.device_put(BATCHES(0)))
+    assert_same(fit(STEP, first_state(), batches, 9, steps_per_call=4), fit(STEP, first_state(), BATCHES, 9))
 
 
 def test_bad_steps_are_counted_one_by_one():

@@ -1,5 +1,7 @@
 """A step moves parameters of any dtype as float32 would, and a bad batch leaves no trace in the model's state."""
 
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -12,9 +14,16 @@ import jaxutils as ju
 KEY, ONES = jax.random.key(0), np.ones(2, np.float32)
 
 
-def trained(optimizer, dtype, steps, slope=1.0, state=None):
+@functools.cache
+def looped(optimizer, slope):
     step = ju.make_step(ju.mean_grad(lambda w, x, key: slope * x * w.sum(dtype=jnp.float32)), optimizer)
-    state = state or ju.init_state(jnp.ones(4096, dtype), optimizer, KEY)
+    return step, jax.jit(lambda state, steps: jax.lax.fori_loop(0, steps, lambda _, s: step(s, ONES)[0], state))
+
+
+def trained(optimizer, dtype, steps, slope=1.0, state=None):
+    (step, loop), state = looped(optimizer, slope), state or ju.init_state(jnp.ones(4096, dtype), optimizer, KEY)
+    if steps > 10:
+        return loop(state, steps)
     for _ in range(steps):
         state, _ = step(state, ONES)
     return state

@@ -65,6 +65,14 @@ def test_after_a_kill_they_end_as_the_unbroken_run(job):
         assert after["killed"] == before["unbroken"] and after["asked"] == [8, 9, 10, 11]
 
 
+def test_they_take_several_steps_in_a_call(job):
+    folder, first, _ = job
+    for host in first:
+        assert host["stacked"]["w"] == pytest.approx(host["unbroken"]["w"], abs=1e-5)
+        assert [row["at"] for row in host["stacked"]["history"]] == [3, 6, 9, 12]
+    assert first[0]["banded"] == first[1]["banded"] and ju.privacy_report(folder / "banded").steps == 12
+
+
 def test_logs_are_written_once(job):
     folder, first, _ = job
     assert [host["written"] for host in first] == [[3, 6, 9, 12], []]

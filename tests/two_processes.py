@@ -75,6 +75,11 @@ if phase == "first":
         "private", first_state(), samples, ju.make_step(ju.private_grad(loss_fn, plan, 1.0), OPTIMIZER), mesh=explicit
     )
 
+    train("stacked", sharded_state(), own_share, steps_per_call=3, on_log=lambda state: {"at": int(state.step)})
+    banded = ju.plan_privacy(50, 4, 12, noise_mult=1.0, delta=1e-5, bands=2)
+    step = ju.make_step(ju.private_grad(loss_fn, banded, 1.0), OPTIMIZER)
+    train("banded", first_state(), ju.poisson_batches(DATA, banded), step, steps_per_call=3)
+
     try:
         train("preempted", first_state(), signalling_at(4, signal.SIGTERM) if index else BATCHES)
     except SystemExit as stop:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Private', 'Step', 'Calls']
 
-# %% ../../nbs/internals/run/7_calls.ipynb #30872288
+# %% ../../nbs/internals/run/7_calls.ipynb #abca8f46
 import functools
 import itertools
 import math
@@ -27,7 +27,7 @@ from .._privacy.draws import draws_in, is_draw, padded_size
 from .._privacy.ledger import Ledger, as_static, from_static
 from .._privacy.segments import Terms
 from .history import check_result, pack_metrics
-from .placement import Splitter, within_mesh
+from .placement import Splitter, copy_tree, is_donated, within_mesh
 
 # %% ../../nbs/internals/run/7_calls.ipynb #ee1ade5e
 class Step:
@@ -106,26 +106,32 @@ def _steps(step: Callable[[], Any], outline: tuple, carry: Any, columns: list[An
 
     return _loop(one, carry, count, most)
 
-# %% ../../nbs/internals/run/7_calls.ipynb #f54d35dd
+# %% ../../nbs/internals/run/7_calls.ipynb #60bb59af
 class Calls:
     "Takes steps from `state`, and runs up to `most` of them in one call. `finish` brings `state` up to date."
 
     def __init__(self, step: Any, state: Any, most: int, mesh: Mesh | None, split: Splitter) -> None:
         step = step.jitted if isinstance(step, Step) else step
-        self._step, self._arrays_only = (step, True) if is_jitted(step) else (_as_program(step), False)
+        self._arrays_only = is_jitted(step)
+        self._step = step if self._arrays_only else jax.jit(lambda *args: _static(step(*from_static(args, None))))
         self.state, self._most, self._mesh, self._split = state, most, mesh, split
         self._single = _compiled(_step, self._step, state, mesh) if most == 1 else None
         self._verdicts: dict[Any, Verdict | None] = {}  # by the form of the batch
         self._loops: dict[Any, Callable] = {}  # likewise, those that have run on this kind of state
         self._waiting: list[list[Any]] = []  # the leaves of each batch
         self._form: Any = None  # theirs
+        self._seen: list[jax.Array] = []  # those of an earlier batch, which show whether the loader donates them
 
     def take(self, ledger: Ledger, batch: Any) -> Any:
         "As `ledger.apply`, but the state may be behind. The metrics are then a function, to call after `finish`."
         if self._single:
             return ledger.count(found := self._verdict(batch), batch, self._alone, self._single, batch, found)
-        batch = self._split.padded(_roomy(batch if self._arrays_only else _static(batch)))
-        leaves, form = _form(batch)
+        try:
+            leaves, form = _form(batch)
+        except (TypeError, OverflowError):  # it holds something that JAX takes for no array
+            return NotImplemented
+        if form != self._form:  # else it has its padding
+            leaves, form = _form(batch := self._split.padded(_roomy(batch)))
         if not (0 < len(self._waiting) < self._most and form == self._form and self._is_next(batch)):
             self.finish()
             self._form, self._found = form, self._verdict(batch)
@@ -163,8 +169,9 @@ class Calls:
             self._rows: list[Any] = []
             self._metrics = _each_row(self._rows).__next__
         if self._waiting or self._form in self._loops:
-            self._waiting.append(leaves)
+            self._waiting.append(copy_tree(leaves) if self._seen and is_donated(self._seen) else leaves)
         else:
+            self._seen = [x for x in leaves if isinstance(x, jax.Array)]
             self._run([leaves])
         return self.state, self._metrics
 
@@ -191,11 +198,12 @@ class Calls:
         if past:
             past.move_on(len(batches), noise)
 
-# %% ../../nbs/internals/run/7_calls.ipynb #db5e5128
+# %% ../../nbs/internals/run/7_calls.ipynb #a7d12b81
 def _form(batch: Any) -> tuple[list[Any], tuple[Any, ...]]:
     "The leaves of a batch, and all about it that a program is compiled for."
     leaves, structure = jax.tree_util.tree_flatten(batch)
-    return leaves, (structure, *[(x.shape, x.dtype) if type(x) is np.ndarray else jax.typeof(x) for x in leaves])
+    types = [(x.shape, x.dtype) if type(x) is np.ndarray and x.dtype.kind in "fiub" else jax.typeof(x) for x in leaves]
+    return leaves, (structure, *types)
 
 
 def _roomy(batch: Any) -> Any:
@@ -207,7 +215,7 @@ def _roomy(batch: Any) -> Any:
 
 
 def _column(leaves: tuple[Any, ...], most: int, split: Splitter) -> Any:
-    if any(type(x) is not np.ndarray for x in leaves):
+    if not all(isinstance(x, np.ndarray | np.generic) for x in leaves):
         placed = tuple(map(split.leaf, leaves))
         return placed + placed[-1:] * (most - len(leaves))
     stack = np.zeros((most, *leaves[0].shape), leaves[0].dtype)
@@ -225,7 +233,3 @@ def _each_row(result: list[Any]) -> Iterator[Any]:
 
 def _static(tree: Any) -> Any:
     return jax.tree.map(as_static, tree, is_leaf=is_draw)
-
-
-def _as_program(step: Callable) -> Any:
-    return jax.jit(lambda *args: _static(step(*from_static(args, None))))

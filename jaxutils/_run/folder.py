@@ -6,7 +6,7 @@
 __all__ = ['set_aside', 'read_config', 'saved_outline', 'on_host', 'model_state_of', 'with_model_state', 'read_record',
            'read_state', 'RunFolder', 'Best']
 
-# %% ../../nbs/internals/run/5_folder.ipynb #00c2c7b8
+# %% ../../nbs/internals/run/5_folder.ipynb #0ad1f5a8
 import dataclasses
 import errno
 import itertools
@@ -15,11 +15,11 @@ import os
 import tempfile
 import time
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import filelock
 import jax
@@ -28,6 +28,7 @@ import numpy as np
 import xxhash
 
 from .._core.checks import named_leaves, path_name, printable, warn
+from .._core.precision import is_narrow
 from .._files.atomic import make_folder, sync_file, write_atomically
 from .._files.json_text import decode_json, encode_json, read_rows
 from .._files.paths import Damaged, Location, as_location, exists, is_dir, local_copy, read_if_there
@@ -36,27 +37,20 @@ from .comparing import config_changes, tree_digest
 from .history import Ranking, Window, number_in
 from .placement import copy_tree, outline_of
 from .._storage.encoding import decode_tree, encode_tree, plain_key
-from .._storage.steps import set_step_aside, step_folder
+from .._storage.steps import move_step, set_step_aside, step_folder
 from .._storage.tree_file import TREE_FILE, local_tree, read_safetensors, read_tree_file
 from ..checkpoints import Checkpoints
 from ..config import load_json, slurm_infos
 
-# %% ../../nbs/internals/run/5_folder.ipynb #b5f14994
-def set_aside(path: Any, why: str, copy: bool = False) -> None:
-    "Give a file or a step's folder a name that no run looks at, and say so. A `copy` leaves the file as well."
+# %% ../../nbs/internals/run/5_folder.ipynb #d7138a9b
+def set_aside(path: Any, why: str) -> None:
+    "Move a step's folder, or copy a file, to a name that no run looks at, and say so."
     names = (path.with_name(f"{path.name}.set-aside-{i}") for i in itertools.count(1))
     target = next(name for name in names if not exists(name))
-    if copy:
-        write_atomically(target, path.read_bytes())
-    elif isinstance(path, Path):
-        path.rename(target)
-    else:  # a bucket renames only files
-        for name in sorted(path.files(), key=TREE_FILE.__eq__):
-            make_folder((target / name).parent)
-            (path / name).rename(target / name)
+    move_step(path, target) if is_dir(path) else write_atomically(target, path.read_bytes())
     warn(printable(f"{why}. It is kept as {target}"))
 
-# %% ../../nbs/internals/run/5_folder.ipynb #78e5943f
+# %% ../../nbs/internals/run/5_folder.ipynb #34af5a6d
 def read_config(path: Location) -> dict[str, Any]:
     "What a `config.json` holds."
     with local_copy(path) as file:
@@ -82,7 +76,7 @@ def _record_config(path: Location, config: dict[str, Any], resuming: bool) -> No
                 f"Use another run_dir, or edit {path.name} there if the change is meant."
             )
         if not facts.keys() <= old.keys() or read_if_there(path.with_name("metrics.jsonl")):
-            set_aside(path, f"{path} is from another run or program", copy=True)
+            set_aside(path, f"{path} is from another run or program")
     write_atomically(path, encode_json(config | facts, indent=2))
 
 # %% ../../nbs/internals/run/5_folder.ipynb #c8d99455
@@ -135,7 +129,7 @@ def _can_regrow(like: Any, state: Any) -> bool:
     regrown: Any = jax.tree.structure(_regrown(like, decode_tree(*encode_tree(state)), {}))
     return regrown == jax.tree.structure(state)
 
-# %% ../../nbs/internals/run/5_folder.ipynb #3eee33b6
+# %% ../../nbs/internals/run/5_folder.ipynb #47bface7
 def model_state_of(state: Any) -> Any:
     return state.get("model_state") if isinstance(state, dict) else getattr(state, "model_state", None)
 
@@ -166,20 +160,6 @@ def read_record(store: Checkpoints, step: int) -> dict[str, Any]:
     return extra["run"]
 
 
-def _check_frozen(weights: Any, recorded: str | None, run: Location) -> None:
-    if (digest := tree_digest(weights)) == recorded:
-        return
-    if recorded is None:
-        raise ValueError(
-            f"The checkpoints in {run} hold no model_state, and there is no checksum by which to verify this one. If "
-            f"the run was trained with it, write {digest} into the file model_state.digest there."
-        )
-    raise ValueError(
-        f"state.model_state differs from the one that the run in {run} was trained with, which its "
-        "checkpoints leave out. Load the same frozen weights, or use another run_dir."
-    )
-
-
 def _as_stored(path: Any, like: Any, saved: dict[str, Any]) -> Any:
     "A leaf of a template, in 16 bits if it is an optimiser's that was stored so."
     name = path_name(path)
@@ -189,31 +169,33 @@ def _as_stored(path: Any, like: Any, saved: dict[str, Any]) -> Any:
     return like.update(dtype=dtype) if dtype in (jnp.float16, jnp.bfloat16) else like
 
 
-def _widened(x: Any, like: Any) -> Any:
-    return x.astype(like.dtype) if isinstance(x, jax.Array) and x.dtype != like.dtype else x
+def _check_frozen(weights: Any, recorded: str | None, run: Location) -> None:
+    if (digest := tree_digest(weights)) != recorded:
+        raise ValueError(
+            f"state.model_state differs from the one that the run in {run} was trained with, which its "
+            "checkpoints leave out. Load the same frozen weights, or use another run_dir."
+            if recorded
+            else f"The checkpoints in {run} hold no model_state, and there is no checksum by which to verify this one. "
+            f"If the run was trained with it, write {digest} into the file model_state.digest there."
+        )
 
 
-def read_state(
-    restore: Callable[[Any], Any], folder: Location, record: dict[str, Any], like: Any, run: Location
-) -> Any:
+def read_state(restore: Callable, folder: Location, record: dict[str, Any], like: Any, run: Location) -> Any:
     "The state in a step's `folder` of `run`, shaped as `like`. `restore(template)` reads the file."
-    weights, template = model_state_of(like), outline_of(like)
-    left_out = weights is not None and record.get("frozen") is not None
-    if record.get("older"):
-        saved = saved_outline(folder)
-        left_out = weights is not None and model_state_of(saved) is None
-        template = jax.tree.map_with_path(partial(_as_stored, saved=dict(named_leaves(saved))), template)
-    if left_out:
+    saved, weights = saved_outline(folder) if record.keys() & {"older", "kinds"} else None, model_state_of(like)
+    if left_out := weights is not None and (model_state_of(saved) is None if "older" in record else record["frozen"]):
         _check_frozen(weights, record["frozen"], run)
-        like, template = with_model_state(like, None), with_model_state(template, None)
-    if "kinds" in record and record["start"] == _form(like):
-        template = _regrown(template, saved_outline(folder), record["kinds"])
-    state = restore(template)
-    if record.get("older"):
-        state = jax.tree.map(_widened, state, like)
+        like = with_model_state(like, None)
+    template = outline_of(like)
+    if "older" in record:
+        state = restore(jax.tree.map_with_path(partial(_as_stored, saved=dict(named_leaves(saved))), template))
+        state = jax.tree.map(lambda x, to: x.astype(to.dtype) if is_narrow(x) else x, state, like)
+    else:
+        grown = "kinds" in record and record["start"] == _form(like)
+        state = restore(_regrown(template, saved, record["kinds"]) if grown else template)
     return with_model_state(state, copy_tree(weights)) if left_out else state
 
-# %% ../../nbs/internals/run/5_folder.ipynb #9946d40d
+# %% ../../nbs/internals/run/5_folder.ipynb #ffa6c7bc
 class _HistoryFile:
     "Only process 0 uses this."
 
@@ -227,9 +209,9 @@ class _HistoryFile:
         ours = {row["step"]: row for row in rows if "steps_per_second" in row or not timed}
         tail = found.rpartition(b"\n")[2].strip(b"\0 \r\t")[:8]
         if unreadable or len(ours) < len(rows) or not b'{"step":'.startswith(tail):
-            set_aside(path, f"{path} has lines that no run wrote, which are left out of the history", copy=True)
+            set_aside(path, f"{path} has lines that no run wrote, which are left out of the history")
         elif ours and step is None:
-            set_aside(path, f"{path} has a history, but no checkpoint is left, so the run starts again", copy=True)
+            set_aside(path, f"{path} has a history, but no checkpoint is left, so the run starts again")
         ours |= {row["step"]: row for row in record.get("unsent", ())}
         kept = [row for number, row in ours.items() if step is not None and number <= step]
         self._text = bytearray(b"".join(map(encode_json, kept)))
@@ -241,35 +223,26 @@ class _HistoryFile:
         write_atomically(self.path, bytes(self._text))
         self.unsent, self._sent_at = [], time.monotonic()
 
-    @contextmanager
-    def _appending(self) -> Iterator[BinaryIO]:
+    def append(self, *rows: dict[str, Any], sync: bool = False) -> None:
+        "Add `rows`. With `sync`, wait until a local file is on the disk: Windows needs a descriptor that can write."
+        text = b"".join(map(encode_json, rows))
+        if not isinstance(self.path, Path):
+            self._text += text
+            self.unsent += rows
+            return self._send() if rows and time.monotonic() > self._sent_at + 2 else None
         try:
-            with open(str(self.path), "ab") as file:
-                yield file
+            with open(self.path, "ab") as file:
+                file.write(text)
+                if sync:
+                    sync_file(file)
         except OSError as error:
             raise OSError(error.errno, error.strerror, str(self.path)) from error  # a full disk's error names no file
-
-    def append(self, row: dict[str, Any]) -> None:
-        if isinstance(self.path, Path):
-            with self._appending() as file:
-                file.write(encode_json(row))
-            return
-        self._text += encode_json(row)
-        self.unsent.append(row)
-        if time.monotonic() > self._sent_at + 2:
-            self._send()
-
-    def sync(self) -> None:
-        "Wait until the rows are on the disk. Windows syncs only a descriptor that can write."
-        if isinstance(self.path, Path):
-            with self._appending() as file:
-                sync_file(file)
 
     def flush(self) -> None:
         if self.unsent:
             self._send()
 
-# %% ../../nbs/internals/run/5_folder.ipynb #e77701fc
+# %% ../../nbs/internals/run/5_folder.ipynb #d6bfebff
 _LEASE_SECONDS = 20.0
 
 
@@ -278,21 +251,16 @@ def _take_lock(folder: Path) -> Any:
     if (file := folder / ".lock").is_symlink():  # into the run that this one was forked from
         file.unlink()
     try:
-        (lock := filelock.FileLock(file, thread_local=False, fallback_to_soft=False)).acquire(timeout=0)
-        return lock
+        return filelock.FileLock(file, thread_local=False, fallback_to_soft=False).acquire(timeout=0).lock
     except OSError as error:
         if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL):
             raise
-    beat = _LEASE_SECONDS / 10
-    lease = filelock.SoftFileLease(
-        folder / ".lease", lease_duration=_LEASE_SECONDS, heartbeat_interval=beat, thread_local=False
-    )
-    lease.acquire(timeout=_LEASE_SECONDS + 2 * beat)
-    return lease
+    timing: Any = dict(lease_duration=_LEASE_SECONDS, heartbeat_interval=_LEASE_SECONDS / 10)
+    return filelock.SoftFileLease(folder / ".lease", thread_local=False, **timing).acquire(1.2 * _LEASE_SECONDS).lock
 
-# %% ../../nbs/internals/run/5_folder.ipynb #bb7b74cc
+# %% ../../nbs/internals/run/5_folder.ipynb #5a3dd8ec
 class RunFolder:
-    "The files of one run. Call `open`, `restore` and `rewind`, and at last `close`."
+    "The files of one run. Call `open` and then `rewind`, and at last `close`."
 
     def __init__(self, path: Any, keep: int | None) -> None:
         self.path = as_location("run_dir", path).absolute()  # on_log may change the working directory
@@ -324,32 +292,9 @@ class RunFolder:
         _record_config(self.path / "config.json", config, resuming=bool(self.checkpoints.steps()))
         return os.urandom(8).hex()
 
-    def open(self, config: dict[str, Any]) -> None:
-        "Take the lock, and compare and record the config."
-        self._token = on_first(partial(self._claim, config))
-
-    def close(self) -> None:
-        if self._lock is not None:
-            self._lock.release()
-
-    def read(self, store: Checkpoints, step: int, like: Any) -> tuple[Any, dict[str, Any]] | None:
-        "A state and its record, or `None` if it was damaged. With no `like`, it is only verified."
-        folder = step_folder(store.directory, step)
-        try:
-            record = on_first(partial(read_record, store, step))
-            if like is None:
-                return everywhere(partial(_verify, folder)), record
-            return read_state(
-                lambda template: store.restore(template, step)[1], folder, record, like, self.path
-            ), record
-        except Damaged as error:
-            warn(f"{error}. It is set aside, and the run goes on without {store.directory.name}/{folder.name}.")
-            on_first(partial(set_step_aside, folder))
-            return None
-
-    def restore(self, given: Any, whole: bool) -> Any:
-        "The newest sound state, or `None`. Later checkpoints leave out `model_state` unless they are to be `whole`."
-        state = None
+    def open(self, config: dict[str, Any], given: Any, whole: bool = True) -> Any:
+        "Take the folder, and give its newest sound state, if any. Checkpoints that are not `whole` omit `model_state`."
+        self._token, state = on_first(partial(self._claim, config)), None
         for step in reversed(on_first(self.checkpoints.steps)):
             if found := self.read(self.checkpoints, step, given):
                 (state, self.record), self.saved = found, step
@@ -359,6 +304,27 @@ class RunFolder:
         given = given if whole else with_model_state(given, None)
         self._start, self._outline = self.record["start"] if grown else _form(given), outline_of(given)
         return state
+
+    def close(self) -> None:
+        if self._lock is not None:
+            self._lock.release()
+
+    def read(self, store: Checkpoints, step: int, like: Any) -> tuple[Any, dict[str, Any]] | None:
+        "A state and its record, or `None` if it was damaged. With no `like`, it is only verified, on the host."
+        folder = step_folder(store.directory, step)
+
+        def verify() -> None:
+            with local_tree(folder) as path:
+                read_tree_file(path / TREE_FILE, None, process_and_count())
+
+        try:
+            record = on_first(partial(read_record, store, step))
+            if like is None:
+                return everywhere(verify), record
+            return read_state(lambda into: store.restore(into, step)[1], folder, record, like, self.path), record
+        except Damaged as error:
+            warn(f"{error}. It is set aside, and the run goes on without {store.directory.name}/{folder.name}.")
+            return on_first(partial(set_step_aside, folder))
 
     def rewind(self, first: int) -> tuple[list[dict[str, Any]], Window]:
         "The history up to the checkpoint, and the sums since its last row. The run began at step `first`."
@@ -376,7 +342,7 @@ class RunFolder:
         "Write a checkpoint with all that a resume from it will need."
         sums = {name: x for name, x in dataclasses.asdict(window).items() if timed or name != "seconds"}
         self.best.wait()  # this checkpoint could prune the one from which `best/` would be mended
-        on_first(self.history.sync)
+        on_first(partial(self.history.append, sync=True))
         self.write(self.checkpoints, step, state, {"window": sums, "rows": rows, "unsent": self.history.unsent}, wait)
         self.saved = step
 
@@ -412,78 +378,64 @@ class RunFolder:
         notes[index].unlink(missing_ok=True)
         return complete
 
-
-def _verify(folder: Location) -> None:
-    "Compare a step with its checksums, on the host."
-    with local_tree(folder) as path:
-        read_tree_file(path / TREE_FILE, None, process_and_count())
-
-# %% ../../nbs/internals/run/5_folder.ipynb #4caab05f
+# %% ../../nbs/internals/run/5_folder.ipynb #492ed3f2
 class Best:
     "The state of the best row by the metric `name`. With no name, `best/` is only kept sound."
 
     def __init__(self, folder: RunFolder, name: str | None, mode: str) -> None:
         self.folder, self.store, self.name, self.mode = folder, folder.best, name, mode
-        self._unranked: list[int] = []
+        self._ranking = Ranking(str(name), mode)
+        self._found: dict[int, bool] = {}  # the steps that `best/` had at the start, and whether this rule ranked them
 
-    def resume(self, history: list[dict[str, Any]], state: Any, done: int) -> None:
-        "Bring `best/` into line with `history`. `state` is that of step `done`."
-        listed, ordinary = on_first(lambda: [self.store.steps(), self.folder.checkpoints.steps()])
-        held = {step: found[1] for step in listed if (found := self.folder.read(self.store, step, None))}
-        damaged = [step for step in listed if step not in held]
-        self._set_aside(ahead := [step for step in held if step > done or self.folder.saved is None])
-        held = {step: record for step, record in held.items() if step not in ahead}
+    def resume(self, history: list[dict[str, Any]], like: Any) -> None:
+        "Bring `best/` into line with `history`, which ends at the folder's checkpoint."
+        folder, done = self.folder, self.folder.saved
+        listed, ordinary = on_first(lambda: [self.store.steps(), folder.checkpoints.steps()])
+        notes = {step: got[1].get("best", {}) for step in listed if (got := folder.read(self.store, step, None))}
+        damaged = [step for step in listed if step not in notes]
+        for step in [step for step in notes if done is None or step > done]:
+            del notes[step]
+            self._set_aside(step)
         if self.name is None:
-            for step in sorted(set(damaged) & set(ordinary)):
-                self._copy(self.folder.checkpoints, step, state, {})
+            for step in sorted({*damaged} & {*ordinary}):
+                self._copy(folder.checkpoints, step, like, None)
             return
         scores = {row["step"]: x for row in history if (x := number_in(row, self.name)) is not None}
-        own = {step: record.get("best", {}) for step, record in held.items()}
-        scores |= {step: best["score"] for step, best in own.items() if best.get("name") == self.name}
-        foreign = [
-            step for step, best in own.items() if step not in scores or best and best != self._note(scores[step])
-        ]
-        at_hand, self._unranked = {*held, *ordinary}, foreign
-        while (step := self._rank(scores, at_hand)) is not None and list(held) != [step]:
-            self._unranked = [other for other in held if other > step or (other in foreign and other != step)]
-            if self._copy(
-                self.store if step in held else self.folder.checkpoints, step, state, self._note(scores[step])
-            ):
+        scores |= {step: note["score"] for step, note in notes.items() if note.get("name") == self.name}
+        self._found = {step: step in scores and note in ({}, self._note(scores[step])) for step, note in notes.items()}
+        sign = 1 if self.mode == "min" else -1
+        order = [step for _, step in sorted((sign * x, step) for step, x in scores.items() if not math.isnan(x))]
+        for step in order:
+            source = self.store if step in notes else folder.checkpoints if step in ordinary else None
+            if list(notes) == [step] or (source and self._copy(source, step, like, scores[step])):
+                self._ranking.show([{"step": step, self.name: scores[step]}])
                 break
-            at_hand.remove(step)
-        if (overall := self._rank(scores, scores)) != self._rank(scores, at_hand):
+        if order and order[0] != (self._ranking.row or {}).get("step"):
             warn(
-                f"The best row by {self.name!r} is that of step {overall}, whose state was not kept. "
+                f"The best row by {self.name!r} is that of step {order[0]}, whose state was not kept. "
                 "best/ holds the best of the states that are left and of those to come."
             )
-
-    def _note(self, score: float) -> dict[str, Any]:
-        return {"name": self.name, "mode": self.mode, "score": score}
-
-    def _rank(self, scores: dict[int, float], among: Any) -> int | None:
-        "Rank these steps, for later rows to be compared with. Returns the best."
-        rows = [{"step": step, str(self.name): scores[step]} for step in sorted(scores) if step in among]
-        self._ranking = Ranking(str(self.name), self.mode).show(rows)
-        return self._ranking.row and self._ranking.row["step"]
-
-    def _copy(self, source: Checkpoints, step: int, like: Any, note: dict[str, Any]) -> bool:
-        if found := self.folder.read(source, step, like):
-            self._save(step, found[0], note, wait=True)
-        return bool(found)
 
     def is_beaten_by(self, row: dict[str, Any]) -> bool:
         "Whether `row` is the new best. Process 0 decides."
         return self.name is not None and on_first(lambda: self._ranking.show([row]).row is row)
 
-    def keep(self, step: int, state: Any, wait: bool) -> None:
-        "Save the state of the row that has just won, of which there is a checkpoint."
-        self._save(step, state, self._note(self._ranking.score), wait)
-
-    def _save(self, step: int, state: Any, note: dict[str, Any], wait: bool) -> None:
-        self._set_aside(self._unranked)
-        self._unranked = []
+    def keep(self, step: int, state: Any, wait: bool, score: float | None = None) -> None:
+        "Save the state of a row that has won, by default the last, in place of those that it has beaten."
+        for other, ranked in self._found.items():
+            if other > step or (other < step and not ranked):
+                self._set_aside(other)
+        self._found, note = {}, self._note(self._ranking.score if score is None else score)
         self.folder.write(self.store, step, state, {"best": note}, wait)
 
-    def _set_aside(self, steps: list[int]) -> None:
-        for folder in (step_folder(self.store.directory, step) for step in steps):
-            on_first(partial(set_aside, folder, f"The history does not show {folder} to be the best"))
+    def _note(self, score: float) -> dict[str, Any]:
+        return {} if self.name is None else {"name": self.name, "mode": self.mode, "score": score}
+
+    def _copy(self, source: Checkpoints, step: int, like: Any, score: float | None) -> bool:
+        if found := self.folder.read(source, step, like):
+            self.keep(step, found[0], True, score)
+        return bool(found)
+
+    def _set_aside(self, step: int) -> None:
+        folder = step_folder(self.store.directory, step)
+        on_first(partial(set_aside, folder, f"The history does not show {folder} to be the best"))

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['background_saves', 'step_folder', 'step_contents', 'complete_steps', 'find_steps', 'tidy_step', 'clear_way',
-           'set_step_aside']
+           'move_step', 'set_step_aside']
 
 # %% ../../nbs/internals/storage/6_steps.ipynb #5fe604b2
 import atexit
@@ -137,19 +137,23 @@ def clear_way(directory: Location, step: int) -> Callable[[int | None], None]:
 
     return prune
 
-# %% ../../nbs/internals/storage/6_steps.ipynb #0393ca8c
+# %% ../../nbs/internals/storage/6_steps.ipynb #aa23b0bb
+def move_step(folder: Location, target: Any) -> None:
+    "Rename a step. A bucket renames only files, and the one that makes the step count goes last."
+    if isinstance(folder, Url):
+        for name in sorted(folder.files(), key=TREE_FILE.__eq__):
+            (target / name).parent.mkdir()
+            (folder / name).rename(target / name)
+        folder.rmdir()
+    else:
+        folder.rename(target)
+
+
 def set_step_aside(folder: Location) -> None:
     "Rename a step so that it no longer counts, if the folder may be changed."
     names = (folder.with_name(f"{folder.name}.damaged{f'-{i}' if i > 1 else ''}") for i in itertools.count(1))
     with suppress(OSError):
-        target: Any = next(name for name in names if not exists(name))
-        if isinstance(folder, Url):
-            for name in sorted(folder.files(), key=TREE_FILE.__eq__):
-                (target / name).parent.mkdir()
-                (folder / name).rename(target / name)
-            folder.rmdir()
-        else:
-            folder.rename(target)
+        move_step(folder, next(name for name in names if not exists(name)))
 
 # %% ../../nbs/internals/storage/6_steps.ipynb #5fee6f85
 class _BackgroundSaves:
