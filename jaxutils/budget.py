@@ -21,13 +21,8 @@ from ._privacy.draws import budget_of
 from ._privacy.ledger import recorded_segments
 from ._privacy.segments import Segment, Terms, as_runs, common_unit, counted, pooled
 
-# %% ../nbs/02d_budget.ipynb #699362ee
-def _shown_epsilon(epsilon: float) -> str:
-    "ε as text, rounded up, since it is a bound."
-    return f"{math.ceil(epsilon * 1000) / 1000:g}" if epsilon < 100 else f"{epsilon * 1.0005:.4g}"
-
-# %% ../nbs/02d_budget.ipynb #434b74df
-def _runs(segments: Sequence[Segment]) -> Iterator[tuple[dict[str, Any], list[tuple[Segment, Terms]]]]:
+# %% ../nbs/02d_budget.ipynb #e0d323a8
+def _runs(segments: Sequence[Segment]) -> list[tuple[dict[str, Any], list[tuple[Segment, Terms]]]]:
     "The numbers of each run, and its segments."
     roots: dict[str | None, str] = {}
     runs: dict[tuple, tuple[dict[str, Any], list]] = {}
@@ -38,25 +33,21 @@ def _runs(segments: Sequence[Segment]) -> Iterator[tuple[dict[str, Any], list[tu
             run, parts = runs.setdefault((roots[s.id], *numbers.values()), (numbers | {"steps": 0}, []))
             run["steps"] += steps
             parts.append((s, t))
-    return iter(runs.values())
+    return list(runs.values())
 
 
-def _told_run(
-    unit: str, steps: int, num_examples: int, batch_size: int, noise_mult: float, secure: bool, bands: int
-) -> Iterator[str]:
+def _told_run(unit: str, steps: int, parts: list[tuple[Segment, Terms]]) -> Iterator[str]:
+    t = parts[0][1]
     yield (
-        f"{steps:,} steps. Poisson sampling of {batch_size:,} in {num_examples:,} {unit}s, a rate of "
-        f"{batch_size / num_examples:.4g}. Gaussian noise of {noise_mult:.4g} times the clipping bound, from "
-        f"{'ChaCha20' if secure else 'Threefry, which is not certified for cryptography'}."
+        f"{steps:,} steps. Poisson sampling of {t.batch_size:,} in {t.num_examples:,} {unit}s, a rate of "
+        f"{t.batch_size / t.num_examples:.4g}. Gaussian noise of {t.noise_mult:.4g} times the clipping bound, from "
+        f"{'ChaCha20' if t.secure else 'Threefry, which is not certified for cryptography'}."
     )
-    if bands > 1:
+    if t.bands > 1:
         yield (
-            f"The noise is correlated over {bands} bands (BandMF). Each {unit} is in one of {bands} groups, which take "
-            f"turns at a rate of {bands * batch_size / num_examples:.4g}; each cycle that was begun counts as one step."
+            f"The noise is correlated over {t.bands} bands (BandMF). Each {unit} is in one of {t.bands} groups, which "
+            f"take turns at a rate of {t.rate:.4g}; each cycle that was begun counts as one step."
         )
-
-# %% ../nbs/02d_budget.ipynb #7c3904a3
-def _run_caveats(parts: list[tuple[Segment, Terms]]) -> Iterator[str]:
     if any(t.seeded for _, t in parts):
         yield "Its plan is seeded, so it gives no guarantee."
     if any(s.id == t.plan for s, t in parts):
@@ -70,7 +61,7 @@ def _run_caveats(parts: list[tuple[Segment, Terms]]) -> Iterator[str]:
     if start := min(s.start for s, _ in parts):
         yield f"It began from a state at step {start:,}; the making of that state counts only if it is listed here."
 
-# %% ../nbs/02d_budget.ipynb #d2cc89d6
+# %% ../nbs/02d_budget.ipynb #be4943a6
 def _share_noise(segments: Sequence[Segment]) -> bool:
     "Whether a ledger of version 2 shows that one plan took some step twice."
     stale = [s for s in segments if s.steps and not s.fresh]
@@ -78,12 +69,11 @@ def _share_noise(segments: Sequence[Segment]) -> bool:
     return any(a == b and later < start + steps for (a, start, steps), (b, later, _) in itertools.pairwise(taken))
 
 
-def _statement(segments: Sequence[Segment], delta: float) -> Iterator[str]:
-    epsilon, accountant = account(as_runs(segments), delta)
-    terms = [s.terms for s in segments if s.terms]
-    unit = common_unit(t.unit for t in terms)
-    figures = f"ε = {_shown_epsilon(epsilon)} at δ = {delta:g}, over {sum(n for *_, n in counted(segments)):,} steps"
-    if any(t.seeded for t in terms):
+def _statement(report: "PrivacyReport", accountant: str, unit: str | None, seeded: bool) -> Iterator[str]:
+    epsilon, segments = report.epsilon, report.segments
+    shown = f"{math.ceil(epsilon * 1000) / 1000:g}" if epsilon < 100 else f"{epsilon * 1.0005:.4g}"  # rounded up
+    figures = f"ε = {shown} at δ = {report.delta:g}, over {report.steps:,} steps"
+    if seeded:
         yield f"No guarantee: a plan is seeded, and whoever knows the seed can remove the noise. Otherwise: {figures}."
     else:
         yield f"{'Differential privacy' if math.isfinite(epsilon) else 'No guarantee'}: {figures}."
@@ -95,7 +85,7 @@ def _statement(segments: Sequence[Segment], delta: float) -> Iterator[str]:
     who = {"row": "one row", "user": "one user, with all their rows", None: "one example (a row, or a user if grouped)"}
     yield f"Unit protected: {who[unit]}, added or removed. The number of {unit or 'example'}s is public."
     for number, (run, parts) in enumerate(_runs(segments), 1):
-        yield " ".join([f"Run {number}:", *_told_run(unit or "example", **run), *_run_caveats(parts)])
+        yield " ".join([f"Run {number}:", *_told_run(unit or "example", run["steps"], parts)])
     yield f"Accountant: {accountant.upper()}, from dp-accounting {importlib.metadata.version('dp-accounting')}."
     yield (
         "Not covered: anything computed from the data but the noisy gradients (reported losses, batch sizes, timings, "
@@ -103,7 +93,7 @@ def _statement(segments: Sequence[Segment], delta: float) -> Iterator[str]:
         "the ideal Gaussian that the accountant assumes."
     )
 
-# %% ../nbs/02d_budget.ipynb #712a9489
+# %% ../nbs/02d_budget.ipynb #966e4caa
 @dataclass(frozen=True)
 class PrivacyReport:
     """What some private runs spent together. Make it with `privacy_report`, and print it for the whole statement.
@@ -130,21 +120,20 @@ class PrivacyReport:
         "The report as plain JSON values, for a model card. `epsilon` is `None` where no finite one holds."
         terms = [s.terms for s in self.segments if s.terms]
         epsilon, accountant = account(as_runs(self.segments), self.delta)
-        holds = math.isfinite(epsilon) and not any(t.seeded for t in terms)
+        unit, seeded = common_unit(t.unit for t in terms), any(t.seeded for t in terms)
         return {
-            "epsilon": epsilon if holds else None,
+            "epsilon": epsilon if math.isfinite(epsilon) and not seeded else None,
             "delta": self.delta,
             "steps": self.steps,
-            "unit": common_unit(t.unit for t in terms),
+            "unit": unit,
             "accountant": accountant,
             "runs": [run for run, _ in _runs(self.segments)],
-            "statement": "\n".join(_statement(self.segments, self.delta)),
+            "statement": "\n".join(_statement(self, accountant, unit, seeded)),
         }
 
     def __repr__(self) -> str:
-        return "\n".join(
-            textwrap.fill(text, 100, subsequent_indent="  ") for text in _statement(self.segments, self.delta)
-        )
+        paragraphs = self.to_dict()["statement"].splitlines()
+        return "\n".join(textwrap.fill(text, 100, subsequent_indent="  ") for text in paragraphs)
 
 # %% ../nbs/02d_budget.ipynb #9e426808
 def _segments(source: Any) -> list[Segment]:

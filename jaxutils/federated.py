@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['dirichlet_partition', 'federated_grad', 'Client', 'federated_round']
 
-# %% ../nbs/04a_federated.ipynb #ac941d57
+# %% ../nbs/04a_federated.ipynb #5e913522
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -17,17 +17,7 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from jaxutils._core.checks import (
-    cast_like,
-    check_function,
-    check_int,
-    check_number,
-    is_key,
-    leaf_label,
-    named_leaves,
-    warn,
-    widen,
-)
+from ._core.checks import cast_like, check_int, check_number, check_type, is_key, named_leaves, warn, widen
 from ._core.guards import WrapCheck
 from ._core.leaves import all_finite, scale_to_norm
 from ._core.meshes import on_auto_axes
@@ -43,7 +33,7 @@ from jaxutils._core.rows import (
     one_mask,
     weighted_means,
 )
-from ._privacy.check import check_step, is_jitted, run_checked, wrap_check
+from ._privacy.check import checked_call, is_jitted, with_noise, wrap_check
 from ._privacy.draws import budget_of, draws_in
 from ._privacy.mechanism import private_gradient, stateless
 from .averages import RunningMean
@@ -104,34 +94,29 @@ def _local_rows(mask: jax.Array, step: jax.Array, size: int) -> Padded:
     taken = jnp.minimum(count, size)
     return Padded(real[(step * taken + jnp.arange(size)) % jnp.maximum(count, 1)], jnp.arange(size) < taken)
 
-# %% ../nbs/04a_federated.ipynb #7c7e4a28
-class _LocalTraining(NamedTuple):
-    "How every client trains."
+# %% ../nbs/04a_federated.ipynb #8d8da42d
+def _local_training(loss_fn: Callable[..., Any], optimizer: Any, steps: int, batch_size: int | None) -> Callable:
+    "A function for one client's `params − local params`, and its first step's metrics. `read(places)` gives its rows."
+    grad_fn = mean_grad(functools.partial(checked_loss, loss_fn))  # which gives a scalar metric to each row
+    optimizer = optax.with_extra_args_support(optimizer)
 
-    grad_fn: Callable[..., Gradient]
-    optimizer: optax.GradientTransformationExtraArgs
-    steps: int
-    batch_size: int | None
-
-    def run(self, params: Any, model_state: Any, read: Callable, mask: jax.Array, key: Any) -> tuple[Any, dict]:
-        "One client's `params − local params`, and the metrics of its first step. `read(places)` gives its rows."
-        start, size = jax.tree.map(widen, params), min(self.batch_size or len(mask), len(mask))
+    def train(params: Any, model_state: Any, read: Callable, mask: jax.Array, key: Any) -> tuple[Any, dict]:
+        start, size = jax.tree.map(widen, params), min(batch_size or len(mask), len(mask))
 
         def local_step(carry: tuple[Any, Any], step: jax.Array) -> tuple[tuple[Any, Any], dict[str, Any]]:
             distance, opt_state = carry
             places, real = _local_rows(mask, step, size)
             local, batch = jax.tree.map(jnp.subtract, start, distance), Padded(read(places), real)
-            step_key = None if key is None else jax.random.fold_in(key, step)
-            grads, metrics, _ = unrounded(
-                self.grad_fn, jax.tree.map(cast_like, local, params), batch, step_key, model_state
-            )
-            grads = jax.tree.map(widen, grads)
-            updates, opt_state = self.optimizer.update(grads, opt_state, local, value=metrics["loss"])
+            own_key = None if key is None else jax.random.fold_in(key, step)
+            grads, metrics, _ = unrounded(grad_fn, jax.tree.map(cast_like, local, params), batch, own_key, model_state)
+            updates, opt_state = optimizer.update(jax.tree.map(widen, grads), opt_state, local, value=metrics["loss"])
             return (jax.tree.map(lambda d, u: d - u.astype(d.dtype), distance, updates), opt_state), metrics
 
-        first = jax.tree.map(jnp.zeros_like, start), self.optimizer.init(start)
-        (distance, _), metrics = jax.lax.scan(local_step, first, jnp.arange(self.steps))
+        first = jax.tree.map(jnp.zeros_like, start), optimizer.init(start)
+        (distance, _), metrics = jax.lax.scan(local_step, first, jnp.arange(steps))
         return distance, {name: x[0] for name, x in metrics.items()}
+
+    return train
 
 # %% ../nbs/04a_federated.ipynb #0e2d0d75
 def _in_lanes(cohort: Grouped, passes: int) -> Grouped:
@@ -143,87 +128,53 @@ def _in_lanes(cohort: Grouped, passes: int) -> Grouped:
         cohort = Grouped(rows, mask & (places < clients)[:, None])
     return jax.tree.map(lambda x: x.reshape((clients + missing) // passes, passes, *x.shape[1:]), cohort)
 
-# %% ../nbs/04a_federated.ipynb #d387ba8d
-def _sum_over_clients(
-    training: _LocalTraining, passes: int, term: Callable[..., Any], params: Any, cohort: Grouped, key: Any, state: Any
-) -> tuple[Any, Loss]:
-    "`Σ term(update, rows)` over the clients that count, and each client's metrics with its rows as their weight."
+# %% ../nbs/04a_federated.ipynb #dfdfa108
+def _cohort_update(train: Callable, passes: int, clip: Any, params: Any, batch: Any, key: Any, state: Any) -> tuple:
+    "The mean of the clients' updates and of their metrics. With a `clip`, the sum of clipped updates and no metrics."
+    cohort = _checked_cohort(params, batch)
     lanes = _in_lanes(cohort, passes := min(passes, len(cohort.mask)))
+    rows = jnp.maximum(cohort.mask.sum(dtype=jnp.float32), 1)
 
     def client(turn: jax.Array, lane: Grouped) -> tuple[Any, Loss]:
-        def read(places: jax.Array) -> Any:
-            return jax.tree.map(lambda x: x[turn, places], lane.batch)
-
         mask, index = lane.mask[turn], jax.lax.axis_index("lanes") * passes + turn
-        update, metrics = training.run(
-            params, state, read, mask, None if key is None else jax.random.fold_in(key, index)
+        own_key = None if key is None else jax.random.fold_in(key, index)
+        update, metrics = train(
+            params, state, lambda at: jax.tree.map(lambda x: x[turn, at], lane.batch), mask, own_key
         )
-        counts = mask.any() & all_finite(update)
+        counts, (leaves, structure) = mask.any() & all_finite(update), jax.tree.flatten(update)
         del metrics["weight"]
         weight = jnp.where(counts, mask.sum(dtype=jnp.float32), 0)
-        terms = jax.tree.map(lambda x: jnp.where(counts, x, 0), term(update, weight))
-        return terms, Loss(metrics.pop("loss"), weight, metrics)
+        terms = [x * (weight / rows) for x in leaves] if clip is None else scale_to_norm(leaves, clip)[0]
+        update = jax.tree.unflatten(structure, [jnp.where(counts, x, 0) for x in terms])
+        return update, Loss(metrics.pop("loss"), weight, metrics)
 
     def add(total: Any, turn: jax.Array) -> tuple[Any, Loss]:
         terms, losses = jax.vmap(client, (None, 0), axis_name="lanes")(turn, lanes)
         return jax.tree.map(lambda t, x: t + x.sum(0), total, terms), losses
 
-    return jax.lax.scan(add, jax.tree.map(lambda p: jnp.zeros_like(widen(p)), params), jnp.arange(passes))
-
-# %% ../nbs/04a_federated.ipynb #0a0c207b
-def _mean_update(run: Callable[..., Any], params: Any, batch: Any, key: Any, state: Any) -> tuple[Any, dict[str, Any]]:
-    "The mean of the clients' updates and of their metrics, weighted by their rows."
-    cohort = _checked_cohort(params, batch)
-    rows = jnp.maximum(cohort.mask.sum(dtype=jnp.float32), 1)
-    total, losses = run(
-        lambda update, own: jax.tree.map(lambda x: x * (own / rows), update), params, cohort, key, state
-    )
+    total, losses = jax.lax.scan(add, jax.tree.map(lambda p: jnp.zeros_like(widen(p)), params), jnp.arange(passes))
+    if clip is not None:
+        return total, {}
     metrics = weighted_means(losses, None)
     all_failed = cohort.mask.any() & (metrics["weight"] == 0)
     grads = jax.tree.map(lambda x, p: cast_like(x * (rows / jnp.maximum(metrics["weight"], 1)), p), total, params)
     return grads, metrics | {"loss": jnp.where(all_failed, jnp.nan, metrics["loss"])}
 
-
-def _clipped_updates(
-    run: Callable[..., Any], clip: Any, params: Any, batch: Any, key: Any, state: Any
-) -> tuple[Any, dict]:
-    "The sum of the clients' updates, each scaled to a norm of at most `clip`, and no metrics."
-
-    def clipped(update: Any, rows: jax.Array) -> Any:
-        leaves, structure = jax.tree.flatten(update)
-        return jax.tree.unflatten(structure, scale_to_norm(leaves, clip)[0])
-
-    return run(clipped, params, _checked_cohort(params, batch), key, state)[0], {}
-
-# %% ../nbs/04a_federated.ipynb #4a3a4349
+# %% ../nbs/04a_federated.ipynb #9d58be75
 def _checked_cohort(params: Any, batch: Any) -> Grouped:
     "`batch` as a `Grouped` with at least one place for a row, if these parameters can be trained on it."
-    for name, x in named_leaves(params):
-        if jnp.iscomplexobj(x):
-            raise TypeError(
-                f"{leaf_label('params', name)} is complex, and a client's optimiser would climb its loss. "
-                "For federated_grad, keep the real and the imaginary part as two real leaves"
-            )
-    cohort = one_mask(batch) if isinstance(batch, Padded | Grouped) else batch
-    if not isinstance(cohort, Grouped):
+    if names := [name for name, x in named_leaves(params) if jnp.iscomplexobj(x)]:
         raise TypeError(
-            f"batch must be a Grouped batch of clients, got {type(cohort).__name__}. "
-            "Give users= and max_rows= to shuffled_batches or poisson_batches"
+            f"The parameter {names[0] and repr(names[0]) + ' '}is complex, and a client's optimiser would climb its "
+            "loss. For federated_grad, keep the real and the imaginary part as two real leaves"
         )
+    cohort = one_mask(batch) if isinstance(batch, Padded | Grouped) else batch
+    check_type("batch", cohort, Grouped, "a Grouped batch of clients, as a sampler gives with users= and max_rows=")
     if cohort.mask.size == 0:  # one row of padding gives every shape
         return jax.tree.map(lambda x: jnp.zeros_like(x, shape=(1, 1, *x.shape[2:])), cohort)
     return cohort
 
-
-def _without_new_state(loss_fn: Callable[..., Any]) -> Callable[..., Any]:
-    "`loss_fn`, refusing a returned `model_state`."
-    return stateless(
-        loss_fn,
-        "loss_fn returned a model_state, but clients' batches are filled up with copies of their rows, which would "
-        "bias its statistics. Use group or layer normalisation, or federated_round, which averages the state",
-    )
-
-# %% ../nbs/04a_federated.ipynb #122d37b1
+# %% ../nbs/04a_federated.ipynb #73c5d921
 def federated_grad(
     loss_fn: Callable[..., Any],  # As for `mean_grad`; it may read a `model_state` but not return one
     optimizer: optax.GradientTransformation,  # The clients' optimiser, which each starts afresh in every round
@@ -248,20 +199,16 @@ def federated_grad(
     Returns:
         `grad_fn(params, batch, key, model_state=None)`, for a `Grouped` batch
     """
-    check_function("loss_fn", loss_fn)
+    check_type("loss_fn", loss_fn, Callable, "a function")
     check_optimizer(optimizer)
     if (plan is None) != (clip is None):
         raise ValueError("plan and clip go together: the plan's noise hides a client only if its update is bounded")
     size = None if local_batch_size is None else check_int("local_batch_size", local_batch_size)
-    loss_fn = _without_new_state(loss_fn) if plan is None else stateless(loss_fn)
-    local_grad = mean_grad(functools.partial(checked_loss, loss_fn))  # which gives a scalar metric to each row
-    training = _LocalTraining(
-        local_grad, optax.with_extra_args_support(optimizer), check_int("local_steps", local_steps), size
-    )
-    run = functools.partial(_sum_over_clients, training, check_int("microbatches", microbatches))
+    train = _local_training(stateless(loss_fn), optimizer, check_int("local_steps", local_steps), size)
+    update = functools.partial(_cohort_update, train, check_int("microbatches", microbatches), clip)
     if plan is not None:
-        return private_gradient(functools.partial(_clipped_updates, run, clip), budget_of(plan), clip)
-    compiled = jax.jit(on_auto_axes(functools.partial(_mean_update, run)))
+        return private_gradient(update, budget_of(plan), clip)
+    compiled = jax.jit(on_auto_axes(update))
     check_wrapping = WrapCheck(compiled)
 
     def grad_fn(params: Any, batch: Grouped, key: Any, model_state: Any = None) -> Gradient:
@@ -290,7 +237,7 @@ class Client(NamedTuple):
     weight: float = 1.0  # Its share of the average, on any scale; usually its number of examples
     step: int = 0  # The steps that it has taken, in all rounds
 
-# %% ../nbs/04a_federated.ipynb #b3321b13
+# %% ../nbs/04a_federated.ipynb #e2b8bd02
 def _train_locally(state: TrainState, client: Client, steps: int) -> tuple[Any, Client]:
     "What `client` sends back after `steps` steps from the server's `state`, and the client as it then is."
     first = int(client.step)
@@ -299,12 +246,10 @@ def _train_locally(state: TrainState, client: Client, steps: int) -> tuple[Any, 
     check_wrapping = wrap_check(jitted)
     for step in range(first, first + steps):
         check_wrapping(local, batch=(batch := client.batches(step)))
-        if private := check_step(jitted, local, batch):
-            private.budget.require(first + steps - step, "A client's turn")
-            with private.budget.spending(draws_in(batch)[private.draw]):
-                local, _ = run_checked(jitted, local, batch, private)
+        if draws_in(batch):
+            local, _ = checked_call(jitted, local, with_noise(batch, ()), first + steps - step)
         else:
-            local, _ = (jitted if draws_in(batch) else client.step_fn)(local, batch)
+            local, _ = client.step_fn(local, batch)
     return _shared(local), client._replace(step=first + steps, key=local.key)
 
 
@@ -334,14 +279,14 @@ def _merged(kept: Any, mean: Any) -> Any:
     "What the clients have in common, and their mean where they differ."
     return jax.tree.map(lambda a, b: a if b is None else jnp.where(jnp.isnan(a), b, a), kept, mean)
 
-# %% ../nbs/04a_federated.ipynb #1c67ee5e
+# %% ../nbs/04a_federated.ipynb #8847bdb2
 @jax.jit
 def _went_bad(before: Any, after: Any) -> Any:
     "For each leaf, whether it has a new value that is not finite. A mask of -inf that stays as it was is fine."
     olds = dict(jax.tree.leaves_with_path(before))
 
     def leaf(path: Any, new: jax.Array) -> Any:
-        if not jnp.issubdtype(new.dtype, jnp.inexact):
+        if not _is_averaged(new):
             return False
         old = olds[path] if path in olds and olds[path].shape == new.shape else 0
         return ~jnp.all(jnp.isfinite(new) | (new == old) | (jnp.isnan(new) & jnp.isnan(old)))
@@ -354,22 +299,17 @@ def _first_bad_leaf(state: TrainState, update: Any) -> str | None:
     bad = [name for name, flag in named_leaves(jax.device_get(_went_bad(_shared(state), update))) if flag]
     return min(bad, key=lambda name: not name.startswith("params"), default=None)
 
-# %% ../nbs/04a_federated.ipynb #e2c163a9
+# %% ../nbs/04a_federated.ipynb #e23e67e2
 def _check_round(state: Any, clients: Any, local_steps: Any) -> list[tuple[Client, int]]:
     "Each client with its number of steps. All is checked before any client trains."
-    if not isinstance(state, TrainState):
-        raise TypeError(f"state must be a TrainState from init_state, got {type(state).__name__}")
+    check_type("state", state, TrainState, "a TrainState from init_state")
     if isinstance(clients, Client) or not isinstance(clients, Iterable):
         raise TypeError(f"clients must be a list of Clients, got {type(clients).__name__}")
-    clients = list(clients)
-    for i, client in enumerate(clients):
-        if not isinstance(client, Client):
-            raise TypeError(f"clients[{i}] must be a Client, got {type(client).__name__}")
-        for field, maker in [("step_fn", "make_step"), ("batches", "shuffled_batches")]:
-            if not callable(value := getattr(client, field)):
-                raise TypeError(f"clients[{i}].{field} must be a function as {maker} gives, got {type(value).__name__}")
-        if not isinstance(client.key, jax.Array | np.ndarray):
-            raise TypeError(f"clients[{i}].key must be a PRNG key, got {type(client.key).__name__}")
+    for i, client in enumerate(clients := list(clients)):
+        check_type(f"clients[{i}]", client, Client, "a Client")
+        check_type(f"clients[{i}].step_fn", client.step_fn, Callable, "a function as make_step gives")
+        check_type(f"clients[{i}].batches", client.batches, Callable, "a function as shuffled_batches gives")
+        check_type(f"clients[{i}].key", client.key, jax.Array | np.ndarray, "a PRNG key")
         check_number(f"clients[{i}].weight", client.weight, finite=True)
         check_int(f"clients[{i}].step", client.step, 0)
     if not any(client.weight > 0 for client in clients):
@@ -387,7 +327,7 @@ def _check_round(state: Any, clients: Any, local_steps: Any) -> list[tuple[Clien
             budget.require(needed[budget], f"clients[{i}]")
     return turns
 
-# %% ../nbs/04a_federated.ipynb #2601156c
+# %% ../nbs/04a_federated.ipynb #b558055e
 def federated_round(
     state: TrainState,  # The server's, from `init_state`; its `step` counts rounds
     clients: Iterable[Client],  # Those who take part in this round
@@ -408,9 +348,7 @@ def federated_round(
         update, client = _train_locally(state, client, steps)
         advanced.append(client)
         if (bad := _first_bad_leaf(state, update)) is not None:
-            failures.append(
-                f"Client {i} is left out of round {int(state.step) + 1}: its update to {bad!r} is not finite"
-            )
+            failures.append(f"Client {i} is left out of round {state.step + 1}: its update to {bad!r} is not finite")
         elif client.weight > 0:
             mean.add(jax.tree.map(lambda x: x if _is_averaged(x) else None, update), float(client.weight))
             kept = update if kept is None else _in_common(kept, update)

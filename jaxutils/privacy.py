@@ -6,9 +6,7 @@
 __all__ = ['compute_epsilon', 'PrivacyPlan', 'plan_privacy', 'poisson_batches', 'private_grad', 'privatize_grad_hk',
            'PrivacyReport', 'privacy_report']
 
-# %% ../nbs/02c_privacy.ipynb #9326def6
-import secrets
-import threading
+# %% ../nbs/02c_privacy.ipynb #33cea727
 from collections.abc import Callable
 from dataclasses import KW_ONLY, InitVar, dataclass, field, fields, replace
 from typing import Any
@@ -19,29 +17,18 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from ._clipping.clipped_sum import clip_and_sum
-from ._core.checks import cast_like, check_function, check_int, check_number, typed_key, warn, widen
+from ._core.checks import cast_like, check_function, check_int, check_number, check_type, typed_key, warn, widen
 from ._core.guards import refusing_frozen_keys
 from ._core.leaves import numeric_leaves, scale_to_norm
 from ._core.meshes import on_auto_axes
 from ._core.precision import cast_loss
 from ._core.rows import Gradient, Loss, count_rows, weighted_means
 from ._core.sources import Units
-from ._files.processes import everywhere
 from ._privacy.accounting import account, check_delta, least_noise
 from ._privacy.bands import best_bands
-from jaxutils._privacy.draws import (
-    HOW_TO_FOLLOW,
-    Budget,
-    Draw,
-    Origin,
-    budget_of,
-    make_draw,
-    padded_size,
-    seed_secret,
-    words_for,
-)
+from ._privacy.draws import Budget, Sampler, budget_of
 from ._privacy.mechanism import private_gradient, stateless
-from ._privacy.noise import noisy_mean, normals, secure_sample, threefry
+from ._privacy.noise import noisy_mean, normals
 from ._privacy.segments import Segment, Terms, as_runs
 from .budget import PrivacyReport, privacy_report  # noqa: F401
 
@@ -136,22 +123,7 @@ class PrivacyPlan:
         own = Segment("own", budget.terms, 0, check_int("steps", steps, 0))
         return account(as_runs([*budget.after, own]), self.delta)[0]
 
-# %% ../nbs/02c_privacy.ipynb #2aa14708
-def _check_plan(num_examples: int, batch_size: int, epsilon: Any, noise_mult: Any, after: Any, secure: Any) -> None:
-    if batch_size > num_examples:
-        raise ValueError(f"batch_size must be at most num_examples, {num_examples}, got {batch_size}")
-    if (epsilon is None) == (noise_mult is None):
-        raise ValueError(f"Give exactly one of epsilon and noise_mult, got {epsilon=} and {noise_mult=}")
-    if epsilon is None:
-        check_number("noise_mult", noise_mult, finite=True)
-    else:
-        check_number("epsilon", epsilon, above=True, finite=True)
-    if not isinstance(after, PrivacyReport | None):
-        raise TypeError(f"after must be a report, as in after=privacy_report(run_dir), got {type(after).__name__}")
-    if not isinstance(secure, bool | np.bool_):
-        raise TypeError(f"secure must be True or False, got {secure!r}")
-
-# %% ../nbs/02c_privacy.ipynb #633561a9
+# %% ../nbs/02c_privacy.ipynb #30bb27a0
 def plan_privacy(
     num_examples: int,  # Rows in the data, or users; treated as public
     batch_size: int,  # The expected number of them in a batch
@@ -185,7 +157,16 @@ def plan_privacy(
     num_examples, batch_size = check_int("num_examples", num_examples), check_int("batch_size", batch_size)
     steps, delta = check_int("steps", steps), check_delta(delta)
     seed = None if seed is None else check_int("seed", seed, 0)
-    _check_plan(num_examples, batch_size, epsilon, noise_mult, after, secure)
+    check_type("after", after, PrivacyReport | None, "a report, as in after=privacy_report(run_dir)")
+    check_type("secure", secure, bool | np.bool_, "True or False")
+    if batch_size > num_examples:
+        raise ValueError(f"batch_size must be at most num_examples, {num_examples}, got {batch_size}")
+    if noise_mult is not None and epsilon is None:
+        check_number("noise_mult", noise_mult, finite=True)
+    elif epsilon is not None and noise_mult is None:
+        check_number("epsilon", epsilon, above=True, finite=True)
+    else:
+        raise ValueError(f"Give exactly one of epsilon and noise_mult, got {epsilon=} and {noise_mult=}")
     if delta >= 1 / num_examples:
         warn(
             f"delta={delta:g} is at least 1/num_examples={1 / num_examples:g}. ε holds at that δ, but such a guarantee "
@@ -208,67 +189,7 @@ def plan_privacy(
     numbers = num_examples, batch_size, steps, noise_for(bands) if noise_mult is None else float(noise_mult), delta
     return PrivacyPlan(*numbers, after=after, secure=bool(secure), bands=bands, seed=seed)
 
-# %% ../nbs/02c_privacy.ipynb #1517a909
-def _agreed_secrets(budget: Budget, step: int) -> list[bytes]:
-    "A new secret for a draw, and the plan's own for its groups. All processes take those of the first."
-    turn, own = f"step {step} of a plan with {budget.terms.numbers()}", budget.group_secret.hex()
-    turns = [str(answer).split("|") for answer in everywhere(lambda: f"{turn}|{secrets.token_hex(32)}|{own}")]
-    if any(theirs != turn for theirs, *_ in turns):
-        raise ValueError(
-            f"This process is out of turn: it draws {turn}, and another does not. "
-            "All processes must call batches(step) together, in the same order and from one thread"
-        )
-    return list(map(bytes.fromhex, turns[0][1:]))
-
-
-def _sample(terms: Terms, key: np.ndarray) -> np.ndarray:
-    "Rows or users, ascending, each chosen by its own toss."
-    size, rate = terms.num_examples, terms.bands * terms.batch_size / terms.num_examples
-    if terms.secure:
-        return secure_sample(key, size, rate)
-    rng = np.random.default_rng(key)
-    return np.sort(rng.choice(size, int(rng.binomial(size, rate)), replace=False, shuffle=False))
-
-
-def _group_of(rows: np.ndarray, key: np.ndarray, bands: int) -> np.ndarray:
-    "Each row's group, by a toss of its own that never changes."
-    low, high = rows.astype(np.uint32), (rows >> 32).astype(np.uint32)
-    return threefry(list(key[:, None]), (low, high, 0 * low, 0 * low))[0] % bands
-
-# %% ../nbs/02c_privacy.ipynb #731839d3
-class _Sampler:
-    "What `poisson_batches` returns."
-
-    def __init__(self, budget: Budget, units: Units, terms: Terms | None = None) -> None:
-        self.budget, self._units, self._terms = budget, units, terms or budget.terms._replace(unit=units.name)
-        self._last = threading.local()
-        budget.units.add(units.name)
-
-    def __reduce__(self) -> tuple:  # without the last draw
-        return _Sampler, (self.budget, self._units, self._terms)
-
-    def __call__(self, step: int) -> Any:
-        if (step := check_int("step", step, 0)) >= self._terms.steps:
-            raise ValueError(
-                f"step {step} is past the plan, whose budget covers {self._terms.steps} steps, counted from 0. "
-                + HOW_TO_FOLLOW
-            )
-        if self._terms.seeded:
-            return self._draw(step, secret := seed_secret(self.budget.seed), secret)
-        if getattr(self._last, "step", None) != step or self._last.draw.id in self.budget.served:
-            self._last.step, self._last.draw = step, self._draw(step, *_agreed_secrets(self.budget, step))
-            self.budget.drawn.add(self._last.draw.id)
-        return self._last.draw
-
-    def _draw(self, step: int, secret: bytes, group_secret: bytes) -> Draw:
-        chosen = _sample(self._terms, words_for(secret, f"batch {step}"))
-        if (bands := self._terms.bands) > 1:
-            chosen = chosen[_group_of(chosen, words_for(group_secret, "groups", 4), bands) == step % bands]
-        origin = Origin(self._terms, padded_size(len(chosen), self._terms), self.budget.terms.plan)
-        batch = self._units.take(chosen, np.random.default_rng(words_for(secret, f"rows {step}")), origin.size)
-        return make_draw(batch, secret, step, origin)
-
-# %% ../nbs/02c_privacy.ipynb #a8b68b37
+# %% ../nbs/02c_privacy.ipynb #eac6387b
 def poisson_batches(
     data: Any,  # Arrays that share their first axis (lazy ones too), or a source with `__len__` and `__getitem__`
     plan: PrivacyPlan,  # From `plan_privacy`; its `num_examples` is the number of rows, or of users
@@ -290,9 +211,9 @@ def poisson_batches(
     budget = budget_of(plan)
     if len(units := Units(data, users, max_rows)) != plan.num_examples:
         raise ValueError(f"data must have the plan's num_examples={plan.num_examples} {units.name}s, got {len(units)}")
-    return _Sampler(budget, units)
+    return Sampler(budget, units)
 
-# %% ../nbs/02c_privacy.ipynb #06f772da
+# %% ../nbs/02c_privacy.ipynb #0a1bae30
 def private_grad(
     loss_fn: Callable[..., Any],  # As for `mean_grad`; it may read a `model_state` but not return one
     plan: PrivacyPlan,  # The plan whose `poisson_batches` it will get
@@ -323,10 +244,8 @@ def private_grad(
             f"compute_dtype={jnp.dtype(compute_dtype)} overflows easily, and a private gradient drops such rows "
             "unseen, so the budget could go on noise alone. Use bfloat16"
         )
-    microbatches, loss_fn = (
-        check_int("microbatches", microbatches),
-        cast_loss(refusing_frozen_keys(stateless(loss_fn)), compute_dtype),
-    )
+    microbatches = check_int("microbatches", microbatches)
+    loss_fn = cast_loss(refusing_frozen_keys(stateless(loss_fn)), compute_dtype)
 
     def clipped_sum(*args: Any) -> tuple[Any, dict[str, jax.Array]]:
         found = clip_and_sum(loss_fn, clip, microbatches, *args, normalize=normalize)

@@ -114,6 +114,13 @@ def test_a_mask_that_was_changed_on_a_device_gives_no_gradient(job):
     assert np.isnan(jax.jit(grad_fn)(W, changed, KEY).grads).all()
 
 
+def test_more_padding_does_not_seal_a_mask_that_was_changed_in_place():
+    draw = ju.poisson_batches(DATA, make_plan())(0)
+    assert isinstance(jax.tree.map(np.copy, draw.padded_to(72)), type(draw))
+    draw.mask[0] = False
+    assert type(jax.tree.map(np.copy, draw.padded_to(72))) is ju.Padded
+
+
 def test_a_draw_is_an_ordinary_padded_batch_to_everything_else(job):
     draw, loss_fn = job[0](0), lambda w, x, key: w * x
     assert ju.evaluate(loss_fn, 1.0, draw, 40)["loss"] == ju.mean_grad(loss_fn)(1.0, draw, KEY).grads == DATA.mean()
@@ -144,6 +151,28 @@ def test_steps_by_hand_by_fit_and_by_rounds_share_one_cap(tmp_path):
     assert ju.privacy_report(tmp_path).steps == 6 == ju.privacy_report(plan).steps
     with pytest.raises(ValueError, match="0 left"):
         step(STATE, batches(0))
+
+
+@pytest.mark.parametrize("bands", [1, 2])
+def test_a_step_that_raises_after_its_callback_saw_the_gradient_stays_spent(bands, tmp_path):
+    def show(params):
+        raise OSError("the screen is gone")
+
+    def telling(state, draw):
+        state, metrics = step(state, draw)
+        jax.debug.callback(show, state.params)
+        return state, metrics
+
+    plan = make_plan(4, 32, bands=bands)
+    step, batches = ju.make_step(ju.private_grad(noise_only, plan, 1.0), SGD), ju.poisson_batches(DATA, plan)
+    draw = batches(0)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="screen"), ju.Run(STATE, 4, run_dir=tmp_path) as run:
+        for _ in run:
+            run.apply(telling, draw)
+    assert ju.privacy_report(tmp_path).steps == 1
+    for again, message in [(lambda i: draw, "has served"), (batches, "out of turn")][:bands]:
+        with pytest.raises(ValueError, match=message):
+            ju.fit(step, STATE, again, 1)
 
 
 def test_threads_cannot_overdraw_a_plan():

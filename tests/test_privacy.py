@@ -222,6 +222,15 @@ def test_a_traced_bound_sets_the_noise_and_its_grid():
     assert not noise(0.0).any()
 
 
+def test_no_leaf_shares_noise_with_another_in_the_stream_or_outside_it():
+    def heads(nonce):  # the last two leaves of 1 MiB do not fit into the stream
+        shapes = [(2**18 + 1,), (0, 3), (), (2, 4), *[(2**18,)] * 17, (2, 2**18)]
+        return jnp.concatenate([x.ravel()[:8] for x in noises.normals(np.arange(8, dtype="u4"), nonce, shapes, False)])
+
+    found = np.concatenate([*map(jax.jit(heads), np.uint32([[0, 0], [0, 1], [1, 0]]))])
+    assert len(np.unique(found)) == len(found)
+
+
 def test_a_leaf_beyond_32_bits_of_entries_repeats_no_noise():
     def corners(nonce):
         large, small = noises._threefry_normals(np.arange(8, dtype=np.uint32), nonce, [(2, 2**16, 2**16), (8,)])

@@ -21,7 +21,7 @@ from jaxutils._core.jaxprs import (
     scan_counts,
 )
 
-# %% ../../nbs/internals/core/7_flow.ipynb #bcabbe89
+# %% ../../nbs/internals/core/7_flow.ipynb #5e96353c
 Marks = frozenset[Hashable]
 Rule = Callable[[Eqn, list[Marks]], Sequence[Marks] | None]
 
@@ -41,16 +41,12 @@ class Flow(NamedTuple):
     variables: dict[Any, Marks]  # Those of the jaxpr itself, not of the programs that it holds
 
 
-def _union(marks: Sequence[Marks]) -> Marks:
-    return frozenset().union(*marks)
-
-
 def _is_side_door(eqn: Eqn) -> bool:
     "Whether an equation hands its operands to the outside. JAX counts collectives and reads of a ref as effects too."
     inside = eqn.primitive.name == "get" or "axes" in eqn.params or "axis_name" in eqn.params
     return "callback" in eqn.primitive.name or (bool(eqn.effects) and not inside)
 
-# %% ../../nbs/internals/core/7_flow.ipynb #59c62a76
+# %% ../../nbs/internals/core/7_flow.ipynb #0ed0db7d
 PASS_THROUGH = frozenset({"device_put", "optimization_barrier", "privacy_gate"})  # each result is its operand
 _CALLS = CALL_PRIMITIVES | {"custom_jvp_call", "custom_vjp_call", "shard_map", "composite", "xla_metadata_call"}
 
@@ -78,7 +74,7 @@ class _Walk:
 
     def equation(self, eqn: Eqn, operands: list[Marks]) -> tuple[Sequence[Marks], list[Flow], Marks]:
         "The marks of its results, the flows through its bodies, and the marks that any side effect of it gets."
-        name, mixed = eqn.primitive.name, _union(operands)
+        name, mixed = eqn.primitive.name, Marks().union(*operands)
         if self.rule and (results := self.rule(eqn, operands)) is not None:
             return results, [], mixed
         if name in PASS_THROUGH:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['coefficients', 'best_bands', 'carried_noise', 'advanced', 'Past', 'past_for', 'noise_of_step']
 
-# %% ../../nbs/internals/privacy/5_bands.ipynb #0baea0f2
+# %% ../../nbs/internals/privacy/5_bands.ipynb #3e28d547
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding
 
 from .._core.meshes import on_auto_axes
 from .draws import NOISE, Budget, Draw, seed_secret, ticket_words
@@ -42,15 +42,13 @@ def coefficients(steps: int, bands: int) -> tuple[np.ndarray, float]:
     found = optimize.minimize(log_error, first, jac=True, method="L-BFGS-B", options={"ftol": 1e-12})
     return found.x / np.linalg.norm(found.x), float(np.exp(found.fun / 2))
 
-# %% ../../nbs/internals/privacy/5_bands.ipynb #8f385156
+# %% ../../nbs/internals/privacy/5_bands.ipynb #432242de
 def best_bands(steps: int, most: int, noise_for: Callable[[int], float]) -> int:
     "The fewest bands, up to `most` and 32, whose error is within 2 % of the least."
-    errors = np.array(
-        [noise_for(bands) * coefficients(steps, bands)[1] for bands in range(1, min(most, steps, 32) + 1)]
-    )
-    return int(np.argmax(errors <= 1.02 * errors.min())) + 1
+    errors = [noise_for(bands) * coefficients(steps, bands)[1] for bands in range(1, min(most, steps, 32) + 1)]
+    return next(bands for bands, error in enumerate(errors, 1) if error <= 1.02 * min(errors))
 
-# %% ../../nbs/internals/privacy/5_bands.ipynb #7de76ebc
+# %% ../../nbs/internals/privacy/5_bands.ipynb #ff413112
 def carried_noise(noise: Any, shapes: list[tuple[int, ...]]) -> list[jax.Array]:
     "The floats of the noise that a draw carries. An empty one is for a trace that never runs."
     if not noise:
@@ -75,15 +73,13 @@ def _layout(leaves: list[jax.ShapeDtypeStruct], state: Any) -> list[tuple[tuple[
     for x in jax.tree.leaves(state):
         if isinstance(x, jax.Array) and x.committed:
             alike[x.shape].append(x.sharding)
-            anywhere = (
-                NamedSharding(x.sharding.mesh, PartitionSpec()) if isinstance(x.sharding, NamedSharding) else None
-            )
+            anywhere = NamedSharding(x.sharding.mesh, jax.P()) if isinstance(x.sharding, NamedSharding) else None
     for leaf in leaves:
         sharding = alike[leaf.shape].pop(0) if alike[leaf.shape] else anywhere
         found += [(leaf.shape, sharding)] * (1 + jnp.issubdtype(leaf.dtype, jnp.complexfloating))
     return found
 
-# %% ../../nbs/internals/privacy/5_bands.ipynb #781b2795
+# %% ../../nbs/internals/privacy/5_bands.ipynb #ebda0d0f
 def advanced(terms: Terms, past: list[list[jax.Array]], words: Any) -> list[list[jax.Array]]:
     "`past` with the noise of one more step at its head, from the `words` of that step's ticket. They may be traced."
     c = coefficients(terms.steps, terms.bands)[0].astype(np.float32)
@@ -132,13 +128,14 @@ def past_for(budget: Budget, step: int, leaves: list[jax.ShapeDtypeStruct], stat
 
 
 @contextmanager
-def noise_of_step(budget: Budget, draw: Draw, leaves: list[jax.ShapeDtypeStruct], state: Any) -> Iterator[Any]:
+def noise_of_step(budget: Budget, draw: Draw, leaves: list[Any], state: Any, silent: bool = True) -> Iterator[Any]:
     "Around the step on `draw`. It gives that step's noise."
     past = past_for(budget, draw.step, leaves, state)
-    noise = past.noise if past.ready else advanced(budget.terms, past.noise, draw.words())
+    noise = past.noise if past.ready else advanced(budget.terms, past.noise, draw.words)
     past.move_on(1, noise)
     try:
         yield noise[0]
     except Exception:
-        past.noise, past.turn, past.ready = noise, past.turn - 1, True
+        if silent:
+            past.noise, past.turn, past.ready = noise, past.turn - 1, True
         raise

@@ -24,7 +24,7 @@ from .check import gate, is_at_hand
 from .draws import LOSS_KEY, NOISE, Budget, Draw, is_sealed, seed_secret, words_for
 from .noise import noisy_mean, normals
 
-# %% ../../nbs/internals/privacy/7_mechanism.ipynb #67cd18c1
+# %% ../../nbs/internals/privacy/7_mechanism.ipynb #6442712b
 def _check_batch(batch: Any, budget: Budget) -> None:
     ours, advice = budget.terms, "Take it from poisson_batches(data, plan), with the plan that the gradient has"
     if not isinstance(batch, Padded | Grouped):
@@ -50,35 +50,29 @@ def _check_batch(batch: Any, budget: Budget) -> None:
             f"batch was drawn for a plan with {theirs.numbers()}, and the gradient has another, with "
             f"{ours.numbers()}, so its ε would be false. {advice}"
         )
-    if (
-        (rows := count_rows(batch.with_noise(None))) != size
-        or batch.ticket.ndim != 2
-        or batch.ticket.dtype != np.uint32
-    ):
+    rows = count_rows(batch.with_noise(None))
+    if (rows, batch.ticket.ndim, batch.ticket.dtype) != (size, 2, np.uint32):
         raise ValueError(
             f"batch was drawn with {size} rows for the plan with {theirs.numbers()}, and has been cast, cut or stacked "
             f"(it has {rows}). Change only its rows, with draw._replace(batch=...), and keep their number"
         )
 
-# %% ../../nbs/internals/privacy/7_mechanism.ipynb #98c91961
-_STATE_LEAKS = (
-    "loss_fn returned a model_state, which would leak the data without noise. Private training can only "
-    "read one: freeze the batch statistics, or use group or layer normalisation"
-)
-
-
-def stateless(loss_fn: Callable[..., Any], message: str = _STATE_LEAKS) -> Callable[..., Any]:
+# %% ../../nbs/internals/privacy/7_mechanism.ipynb #0888dcdf
+def stateless(loss_fn: Callable[..., Any]) -> Callable[..., Any]:
     "`loss_fn`, refusing a returned `model_state`."
 
     def checked(*args: Any) -> Any:
-        loss = loss_fn(*args)
-        if isinstance(loss, Loss) and loss.model_state is not None:
-            raise ValueError(message)
+        if isinstance(loss := loss_fn(*args), Loss) and loss.model_state is not None:
+            raise ValueError(
+                "loss_fn returned a model_state, and may only read one: it would count the batch's filler, and under "
+                "a plan leak the data without noise. Freeze the batch statistics, or use group or layer "
+                "normalisation. For clients with no plan, federated_round averages such a state"
+            )
         return loss
 
     return checked
 
-# %% ../../nbs/internals/privacy/7_mechanism.ipynb #6ce52cd2
+# %% ../../nbs/internals/privacy/7_mechanism.ipynb #07e09f63
 def _folded(words: Any, key: Any) -> jax.Array:
     secret = jax.random.wrap_key_data(jnp.asarray(words), impl="threefry2x32")
     for word in jax.random.key_data(typed_key("key", key)):
@@ -92,10 +86,7 @@ def private_gradient(
     "A gradient function from `clipped_sum(params, batch, key, model_state) -> (sum, metrics)`, of sensitivity `clip`."
     check_number("clip", clip, finite=True)
     terms, public = budget.terms, words_for(seed_secret(budget.seed), "gradient", 10)
-
-    @jax.jit  # so that it is traced once, whatever noise a draw carries
-    def clipped(params: Any, batch: Any, key: Any, model_state: Any) -> tuple[Any, dict[str, jax.Array]]:
-        return clipped_sum(params, batch, key, model_state)
+    clipped = jax.jit(clipped_sum)  # so that it is traced once, whatever noise a draw carries
 
     @jax.jit
     @on_auto_axes
