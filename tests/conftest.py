@@ -27,6 +27,12 @@ def no_pause_between_writes(monkeypatch):
 
 
 @pytest.fixture
+def unsynced(monkeypatch):
+    """For tests that save often, and would mostly wait for the disk. Only a power cut could tell."""
+    monkeypatch.setattr("os.fsync", lambda descriptor: None)
+
+
+@pytest.fixture
 def quick_compile():
     """For tests of tracing that compile a large program to run it once. Rounding and memory need the real compiler."""
     before = jax.config.values["jax_disable_most_optimizations"]

@@ -60,9 +60,9 @@ class Stream:
 def make_job(kind, steps):
     "A step, and the function that its `Stream` reads. Every seventh ordinary batch holds NaN."
     if kind == "private":
-        plan = ju.plan_privacy(48, 8, steps, noise_mult=0.5, delta=1e-5, seed=0)
+        plan = ju.plan_privacy(48, 8, steps, noise_mult=2.5, delta=1e-5, seed=0)
         samples = ju.poisson_batches(TRAIN, plan)
-        return ju.make_step(ju.private_grad(loss_fn, plan, 5.0), OPTIMIZER, diagnostics=True), lambda i, _: samples(i)
+        return ju.make_step(ju.private_grad(loss_fn, plan, 2.0), OPTIMIZER, diagnostics=True), lambda i, _: samples(i)
 
     def batches(i, order):
         rows = np.random.RandomState(order).choice(48, 8)

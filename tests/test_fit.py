@@ -27,6 +27,8 @@ from jaxutils._run.calls import Calls
 from jaxutils._run.history import _read
 from jaxutils._run.placement import Splitter
 
+pytestmark = pytest.mark.usefixtures("unsynced")
+
 
 def run(steps, batches=BATCHES, **options):
     return ju.fit(STEP, first_state(), batches, steps, **options)
@@ -299,7 +301,7 @@ def test_the_writer_gets_each_row_s_numbers(capfd):
 
 
 def test_private_steps_need_no_loss_and_may_vary_in_size(tmp_path):
-    plan = ju.plan_privacy(50, 10, 10, noise_mult=1.0, delta=1e-5, seed=0)
+    plan = ju.plan_privacy(50, 10, 10, noise_mult=5.0, delta=1e-5, seed=0)
     step, batches = ju.make_step(ju.private_grad(loss_fn, plan, 1.0), OPTIMIZER), ju.poisson_batches(DATA, plan)
     expected, _ = ju.fit(step, first_state(), batches, 10)
     for steps in (4, 10):

@@ -26,7 +26,7 @@ from line_fitting import BATCHES, DATA, STEP, failing_at, first_state, loss_fn, 
 
 import jaxutils as ju
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = [pytest.mark.filterwarnings("error::UserWarning"), pytest.mark.usefixtures("unsynced")]
 make_job = functools.cache(experiment.make_job)
 
 
@@ -231,7 +231,7 @@ def test_a_model_state_that_changes_cannot_be_left_out(tmp_path):
 
 
 def test_private_diagnostics_come_from_the_noisy_gradient():
-    plan, sgd = ju.plan_privacy(50, 10, 1, noise_mult=1.0, delta=1e-5, seed=0), optax.sgd(1.0)
+    plan, sgd = ju.plan_privacy(50, 10, 1, noise_mult=5.0, delta=1e-5, seed=0), optax.sgd(1.0)
     grad_fn, batch = ju.private_grad(loss_fn, plan, 1.0, report_loss=True), ju.poisson_batches(DATA, plan)(0)
     state, metrics = ju.make_step(grad_fn, sgd, diagnostics=True)(first_state(sgd), batch)
     assert metrics["grad_norm"] == metrics["update_norm"] == pytest.approx(ju.global_norm(state.params))

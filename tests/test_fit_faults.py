@@ -16,7 +16,7 @@ from line_fitting import BATCHES, STEP, failing_at, first_state, logged, untimed
 
 import jaxutils as ju
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = [pytest.mark.filterwarnings("error::UserWarning"), pytest.mark.usefixtures("unsynced")]
 
 
 def run(steps, batches=BATCHES, **options):

@@ -13,7 +13,7 @@ import pytest
 
 import jaxutils as ju
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = [pytest.mark.filterwarnings("error::UserWarning"), pytest.mark.usefixtures("unsynced")]
 ONE_THREAD = grain.ReadOptions(num_threads=0, prefetch_buffer_size=0)
 
 

@@ -35,7 +35,7 @@ def padded_batches(i):
 def job(name):
     "A step, its batches, and the state and history that one device gives."
     if name == "private":
-        plan = ju.plan_privacy(50, 6, 6, noise_mult=1.0, delta=1e-5, seed=0)
+        plan = ju.plan_privacy(50, 6, 6, noise_mult=3.0, delta=1e-5, seed=0)
         grad_fn, batches = ju.private_grad(loss_fn, plan, 1.0, report_loss=True), ju.poisson_batches(DATA, plan)
     elif name == "padded":
         grad_fn, batches = ju.mean_grad(loss_fn), padded_batches

@@ -165,7 +165,7 @@ def test_a_run_of_no_steps_misses_no_name(tmp_path):
 
 
 def test_a_ledger_that_cannot_be_written_does_not_cost_the_state(tmp_path):
-    plan = ju.plan_privacy(10, 2, 2, noise_mult=1.0, delta=1e-5)
+    plan = ju.plan_privacy(10, 2, 2, noise_mult=5.0, delta=1e-5)
     step = ju.make_step(ju.private_grad(lambda w, x, key: w * x, plan, 1.0), optax.sgd(1.0))
     batches = ju.poisson_batches(np.ones(10, np.float32), plan)
     with pytest.raises(OSError, match="ledger.json") as caught:

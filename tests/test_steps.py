@@ -80,7 +80,7 @@ def test_a_stored_integer_that_would_wrap_is_refused():
 
 def test_a_private_run_refuses_a_wide_integer_only_if_it_is_read():
     def run(leaf):
-        plan, sgd = ju.plan_privacy(8, 8, 2, noise_mult=1.0, delta=1e-5), optax.sgd(0.1)
+        plan, sgd = ju.plan_privacy(8, 8, 2, noise_mult=9.0, delta=1e-5), optax.sgd(0.1)
         step = ju.make_step(ju.private_grad(lambda w, batch, key: w * batch[leaf], plan, 1.0), sgd)
         draws = ju.poisson_batches({"id": np.arange(8) + 2**40, "x": np.ones(8)}, plan)
         return ju.fit(step, ju.init_state(1.0, sgd), draws, 2, progress=False)[0]
@@ -148,7 +148,7 @@ def test_a_gradient_function_of_your_own_may_not_draw_from_a_frozen_key(renew):
 
 
 def test_a_private_step_may_carry_a_key_that_it_does_not_draw_from():
-    plan, sgd = ju.plan_privacy(8, 8, 2, noise_mult=1.0, delta=1e-5), optax.sgd(0.1)
+    plan, sgd = ju.plan_privacy(8, 8, 2, noise_mult=9.0, delta=1e-5), optax.sgd(0.1)
     step = ju.make_step(ju.private_grad(lambda w, x, key, state: w * x, plan, 1.0), sgd)
     assert step(ju.init_state(1.0, sgd, model_state=KEY), ju.poisson_batches(np.ones(8), plan)(0))[0].step == 1
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from .checks import concrete, has_dtype, widen
 
-# %% ../../nbs/internals/core/9_metrics.ipynb #7c131cac
+# %% ../../nbs/internals/core/9_metrics.ipynb #61d39630
 def _is_real(value: Any) -> bool:
     "Whether `value` is a real number or an array of them. Bools count."
     return isinstance(value, int | float) or has_dtype(value, jnp.floating, jnp.integer, bool)
@@ -24,6 +24,8 @@ def _is_real(value: Any) -> bool:
 
 def host_sum(label: str, value: Any) -> float:
     "The sum of a number or an array, in double precision where the host can read it."
+    if type(value) is float:
+        return value
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{label} is traced: return it from the jitted function, and report it outside")
     if not _is_real(value):

@@ -106,7 +106,7 @@ def _steps(step: Callable[[], Any], outline: tuple, carry: Any, columns: list[An
 
     return _loop(one, carry, count, most)
 
-# %% ../../nbs/internals/run/7_calls.ipynb #60bb59af
+# %% ../../nbs/internals/run/7_calls.ipynb #403b73b1
 class Calls:
     "Takes steps from `state`, and runs up to `most` of them in one call. `finish` brings `state` up to date."
 
@@ -123,7 +123,7 @@ class Calls:
         self._seen: list[jax.Array] = []  # those of an earlier batch, which show whether the loader donates them
 
     def take(self, ledger: Ledger, batch: Any) -> Any:
-        "As `ledger.apply`, but the state may be behind. The metrics are then a function, to call after `finish`."
+        "As `ledger.apply`, or `NotImplemented`. If the step waits, its metrics are a function to call after `finish`."
         if self._single:
             return ledger.count(found := self._verdict(batch), batch, self._alone, self._single, batch, found)
         try:

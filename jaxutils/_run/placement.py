@@ -34,14 +34,14 @@ def strongly_typed(tree: Any) -> Any:
 
     return jax.tree.map(strong, tree)
 
-# %% ../../nbs/internals/run/3_placement.ipynb #dd43b20c
+# %% ../../nbs/internals/run/3_placement.ipynb #c3e170b8
 def copy_tree(tree: Any) -> Any:
-    "`tree` with each array in new memory. This compiles nothing, however many there are."
+    "`tree` with each array in new memory. Only those that are spread over hosts need a compiled program for it."
 
     def copied(x: Any) -> Any:
-        if isinstance(x, jax.Array):
+        if isinstance(x, jax.Array) and x.is_fully_addressable:
             return jax.device_put(x, x.sharding if x.committed else None, may_alias=False)
-        return x.copy() if isinstance(x, np.ndarray) else x
+        return x.copy() if isinstance(x, jax.Array | np.ndarray) else x
 
     return jax.tree.map(copied, tree)
 
