@@ -228,15 +228,16 @@ def test_an_empty_batch_and_a_row_without_weight_add_nothing():
         assert grads.shape == W.shape and not grads.any() and norms.tolist() == [0] * rows
 
 
-def test_many_small_leaves_are_measured_together():
+@pytest.mark.parametrize("rows", [4, 400], ids=["their factors", "their Gram matrices"])
+def test_many_small_leaves_are_measured_together(rows):
     def loss_fn(layers, x, key):
         for w, b in layers:
             x = jnp.tanh(x @ w + b)
         return x
 
-    layers = [(5 * weight(24, 24, seed=i), weight(24, seed=i)) for i in range(8)]
-    assert_right(loss_fn, layers, X)
-    program = str(jax.make_jaxpr(ju.clipped_grad_sum(loss_fn, 1.0))(layers, X, KEY))
+    layers = [(weight(24, 24, seed=i), weight(24, seed=i)) for i in range(8)]
+    assert_right(loss_fn, layers, x := normal(rows, 2, 24))
+    program = str(jax.make_jaxpr(ju.clipped_grad_sum(loss_fn, 1.0))(layers, x, KEY))
     assert program.count("name=_squared_norm") == 2
 
 

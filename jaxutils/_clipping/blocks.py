@@ -99,12 +99,15 @@ def _gram_error(x_squares: jax.Array, y_squares: jax.Array, width: int, terms: i
     unit = (roundings(width) + terms + 4) * float(info.eps) / 2
     return unit * x_lengths[:, :, None] * y_lengths[:, None, :] + width * float(info.tiny)
 
-# %% ../../nbs/internals/clipping/6_blocks.ipynb #32946e11
-def _of_products(ps: list[Product]) -> tuple[jax.Array, jax.Array, list[jax.Array]]:
+# %% ../../nbs/internals/clipping/6_blocks.ipynb #a8408ae2
+def _grams(ps: list[Product]) -> dict[tuple[str, int, int], jax.Array]:
+    pairs = itertools.combinations_with_replacement(range(len(ps)), 2)
+    return {(s, i, j): gram(getattr(ps[i], s), getattr(ps[j], s)) for i, j in pairs for s in "ab"}
+
+
+def _of_products(ps: list[Product], grams: dict) -> tuple[jax.Array, jax.Array, list[jax.Array]]:
     "The squared norm of a sum of products, a bound on its rounding, and the squared lengths of both factors' rows."
     dtype = wide_dtype(*(x.dtype for x in jax.tree.leaves(ps)))
-    pairs = list(itertools.combinations_with_replacement(range(len(ps)), 2))
-    grams = {(s, i, j): gram(getattr(ps[i], s), getattr(ps[j], s)) for s in "ab" for i, j in pairs}
     rows = {s: [jnp.diagonal(grams[s, i, i], 0, 1, 2).astype(dtype) for i in range(len(ps))] for s in "ab"}
     terms = sum(p.a.shape[1] for p in ps)
 
@@ -114,7 +117,7 @@ def _of_products(ps: list[Product]) -> tuple[jax.Array, jax.Array, list[jax.Arra
         return grams[side, i, j].astype(dtype), error
 
     square = error = jnp.zeros((), dtype)
-    for i, j in pairs:
+    for i, j in itertools.combinations_with_replacement(range(len(ps)), 2):
         (a, da), (b, db) = with_error("a", i, j), with_error("b", i, j)
         if ps[i].e is not None:
             b, db = (jnp.where(gram(ps[i].e, ps[j].e), x, 0) for x in (b, db))
@@ -164,17 +167,23 @@ def _of_spreads(block: Block, a_squares: jax.Array, b_squares: jax.Array) -> tup
         error += 2 * len(spreads) * size * tiny * (most := abs(by).max() + 1) * (most + (a + b + 1).sum())
     return square, error
 
-# %% ../../nbs/internals/clipping/6_blocks.ipynb #15aa3bab
+# %% ../../nbs/internals/clipping/6_blocks.ipynb #c0638a1b
 _MANY, _SMALL = 8, 2**14  # blocks, and the entries that each holds for a whole batch
 
 
 @jax.jit
-def _squared_norm(block: Block) -> tuple[jax.Array, jax.Array]:
+def _reduced(block: Block) -> Any:
+    "The sums over a block's width: its Gram matrices, or the squared norm of its array."
+    return _grams(block.products) if block.array is None else jnp.real(block.array * jnp.conj(block.array)).sum()
+
+
+@jax.jit
+def _squared_norm(block: Block, reduced: Any) -> tuple[jax.Array, jax.Array]:
     "The squared norm of a block, and a bound on its rounding error."
     if block.array is not None:
-        return jnp.real(block.array * jnp.conj(block.array)).sum(), jnp.zeros((), jnp.float32)
+        return reduced, jnp.zeros((), jnp.float32)
     first = block.products[0]  # products with experts are all joined into one
-    square, error, rows = _of_experts(first) if _is_crowded(first) else _of_products(block.products)
+    square, error, rows = _of_experts(first) if _is_crowded(first) else _of_products(block.products, reduced)
     more_square, more_error = _of_spreads(block, *rows) if block.spreads else (0, 0)
     return square + more_square, error + more_error
 
@@ -185,11 +194,21 @@ def _squared_norms(blocks: list[Block], examples: int) -> Iterator[tuple[jax.Arr
     for block in blocks:
         arrays, structure = jax.tree.flatten(block := dataclasses.replace(block, start=()))
         kinds.setdefault((structure, *((x.shape, x.dtype) for x in arrays)), []).append(block)
+
+    def stacked(trees: list[Any], most: int) -> Any:
+        small = len(trees) >= _MANY and examples * sum(x.size for x in jax.tree.leaves(trees[0])) < most
+        return jax.tree.map(lambda *xs: jnp.stack(xs), *trees) if small else None
+
     for alike in kinds.values():
-        if len(alike) >= _MANY and examples * sum(x.size for x in jax.tree.leaves(alike[0])) < _SMALL:
-            yield jax.vmap(_squared_norm)(jax.tree.map(lambda *xs: jnp.stack(xs), *alike))
+        if (stack := stacked(alike, _SMALL // 2)) is not None:
+            yield jax.vmap(lambda block: _squared_norm(block, _reduced(block)))(stack)
+            continue
+        reduced, first = list(map(_reduced, alike)), alike[0]
+        plain = not first.spreads and all(p.e is None for p in first.products)  # so only its shapes are read
+        if plain and (stack := stacked(reduced, _SMALL)) is not None:
+            yield jax.vmap(_squared_norm, (None, 0))(first, stack)
         else:
-            yield from map(_squared_norm, alike)
+            yield from map(_squared_norm, alike, reduced)
 
 
 def norm_of_blocks(blocks: list[Block], examples: int = 1) -> jax.Array:
