@@ -87,7 +87,7 @@ def _owners(users: Any, rows: int) -> np.ndarray:
         raise TypeError(f"users must be all integers or all strings, with none missing, got {found}")
     return np.unique(ids, return_inverse=True)[1]
 
-# %% ../../nbs/internals/core/5_sources.ipynb #b459f923
+# %% ../../nbs/internals/core/5_sources.ipynb #9acbb54c
 class Units:
     "What a sampler draws from `data`: its rows or, given their owners, its users."
 
@@ -110,7 +110,7 @@ class Units:
             return self._read(chosen)
         size = len(chosen) if size is None else size
         if self.name == "row":
-            filled = np.pad(chosen, (0, size - len(chosen)), "edge" if len(chosen) else "constant")
+            filled = chosen.take(np.arange(size), mode="clip") if len(chosen) else np.zeros(size, int)
             return Padded(self._read(filled), np.arange(size) < len(chosen))
         rows, counts = np.zeros((size, self._max_rows), np.int64), np.zeros((size, 1), int)
         for i, user in enumerate(chosen):
