@@ -45,7 +45,7 @@ def assert_banded(sums, plan):
     np.testing.assert_allclose(np.cov(strategy @ noise), np.eye(len(noise)), atol=0.06)
 
 
-@pytest.mark.parametrize(("steps", "bands"), [(1000, 16), (6, 6)])
+@pytest.mark.parametrize(("steps", "bands"), [pytest.param(1000, 16, marks=pytest.mark.slow), (6, 6)])
 def test_the_strategy_is_as_good_as_jax_privacy_s(steps, bands):
     ours, error = coefficients(steps, bands)
     with jax.enable_x64():
@@ -76,9 +76,9 @@ def test_bad_bands_are_refused(changes, error):
 
 
 def test_auto_counts_what_the_plan_comes_after():
-    first = ju.privacy_report(make_plan(noise_mult=3.0))
-    plan = make_plan(4, noise_mult=None, epsilon=0.6, bands="auto", after=first)
-    assert 0.59 < plan.epsilon <= 0.6 and ju.privacy_report(plan).epsilon == plan.epsilon and 1 <= plan.bands <= 4
+    first = ju.privacy_report(make_plan())
+    plan = make_plan(2, noise_mult=None, epsilon=0.12, bands="auto", after=first)
+    assert 0.119 < plan.epsilon <= 0.12 and ju.privacy_report(plan).epsilon == plan.epsilon and 1 <= plan.bands <= 2
 
 
 @pytest.mark.parametrize("secure", [False, True])

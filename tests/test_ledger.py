@@ -270,9 +270,10 @@ def test_a_ledger_that_is_older_than_the_history_is_noticed(shared, folder):
         ju.privacy_report(folder)
 
 
-def test_a_damaged_ledger_is_named_and_kept(shared, folder):
+@pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_damaged_ledger_is_named_and_kept(shared, folder, stride):
     good = (folder / "ledger.json").read_bytes()
-    flipped = [good[:i] + bytes([good[i] ^ 1]) + good[i + 1 :] for i in range(len(good))]
+    flipped = [good[:i] + bytes([good[i] ^ 1]) + good[i + 1 :] for i in range(0, len(good), stride)]
     for bad in [b"", b"[]", b"null", b"\xff", b"[" * 100_000, good[:-9], *flipped]:
         (folder / "ledger.json").write_bytes(bad)
         with pytest.raises(ValueError, match="ledger.json"):

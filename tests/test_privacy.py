@@ -62,7 +62,8 @@ def test_full_batches_spend_what_one_gaussian_mechanism_does():
 
 
 @pytest.mark.parametrize(
-    ("size", "batch_size", "steps", "epsilon"), [(60_000, 256, 14_000, 1.0), (500, 500, 1, 0.1), (1000, 200, 300, 8.0)]
+    ("size", "batch_size", "steps", "epsilon"),
+    [(60_000, 256, 14_000, 1.0), (500, 500, 1, 0.1), pytest.param(1000, 200, 300, 8.0, marks=pytest.mark.slow)],
 )
 def test_the_plan_has_the_least_noise_that_meets_its_budget(size, batch_size, steps, epsilon):
     def spent(noise):
@@ -81,7 +82,13 @@ def test_rdp_takes_over_where_pld_cannot_be_trusted(noise, delta):
 
 
 @pytest.mark.parametrize(
-    ("noise", "steps", "delta"), [(1107, 10**5, 1e-12), (3000, 10**6, 1e-10), (1000, 10**6, 1e-8), (10, 100, 2e-12)]
+    ("noise", "steps", "delta"),
+    [
+        (1107, 10**5, 1e-12),
+        (3000, 10**6, 1e-10),
+        pytest.param(1000, 10**6, 1e-8, marks=pytest.mark.slow),
+        (10, 100, 2e-12),
+    ],
 )
 def test_epsilon_is_an_upper_bound_at_a_tiny_delta_and_never_above_rdp(noise, steps, delta):
     shift = math.sqrt(steps) / noise
@@ -122,7 +129,7 @@ def test_a_bad_plan_is_refused(changes, error, message):
 @pytest.mark.parametrize("secure", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_rows_are_sampled_independently(secure):
     steps, chosen = 4000, np.zeros((4000, 40))
-    plan = make_plan(num_examples=40, batch_size=10, steps=steps, seed=0, secure=secure)
+    plan = make_plan(num_examples=40, batch_size=10, steps=steps, noise_mult=0.0, seed=0, secure=secure)
     for step, rows in enumerate(drawn(plan, range(steps))):
         assert len(rows) == len(set(rows))
         chosen[step, rows] = 1

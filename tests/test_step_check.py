@@ -110,10 +110,11 @@ def spread(program, dirty):
     return set(range(5)) if program[0] == "while" and program[1] in dirty else dirty
 
 
-def test_random_steps_are_sorted_rightly():
+@pytest.mark.parametrize("examples", [40, pytest.param(200, marks=pytest.mark.slow)])
+def test_random_steps_are_sorted_rightly(examples):
     verdicts, draw = [], BATCHES(0)
 
-    @settings(max_examples=120)
+    @settings(max_examples=examples)
     @given(PROGRAMS, PROGRAMS, PLACES, PLACES, st.sampled_from(["state", "metric", "callback"]))
     def check(before, after, into_gradient, shown, where):
         def step(state, draw):

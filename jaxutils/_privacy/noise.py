@@ -126,7 +126,7 @@ def _chacha_normals(secret: Any, nonce: Any, shapes: list[tuple[int, ...]]) -> l
     parts = [jnp.concatenate([pairs[i:j].real, pairs[i:j].imag]) for i, j in itertools.pairwise(edges)]
     return [part[: math.prod(shape)].reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
 
-# %% ../../nbs/internals/privacy/2_noise.ipynb #b474ff98
+# %% ../../nbs/internals/privacy/2_noise.ipynb #0c5a7cec
 @jax.custom_jvp
 def _on_grid(x: jax.Array, deviation: jax.Array) -> jax.Array:
     "`x` rounded to a multiple of the power of two above `deviation / 512`."
@@ -136,7 +136,7 @@ def _on_grid(x: jax.Array, deviation: jax.Array) -> jax.Array:
     return jnp.where(abs(units) < 2.0 ** jnp.finfo(x.dtype).nmant, jnp.round(units) * spacing, x)
 
 
-_on_grid.defjvp(lambda primals, tangents: (_on_grid(*primals), tangents[0]))
+_on_grid.defjvps(lambda tangent, *_: tangent, None)
 
 # %% ../../nbs/internals/privacy/2_noise.ipynb #cf3927a8
 def normals(secret: Any, nonce: Any, shapes: list[tuple[int, ...]], secure: bool) -> list[jax.Array]:
