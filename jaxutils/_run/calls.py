@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Private', 'Step', 'Calls']
 
-# %% ../../nbs/internals/run/7_calls.ipynb #abca8f46
+# %% ../../nbs/internals/run/7_calls.ipynb #d3746d1f
 import functools
 import itertools
 import math
@@ -22,9 +22,19 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from .._core.guards import ONLY_EAGER, WrapCheck
 from .._core.meshes import unsharded
 from .._privacy.bands import Past, advanced, past_for
-from .._privacy.check import Verdict, check_step, checked_call, is_jitted, run_checked, verdict_of, with_noise
+from jaxutils._privacy.check import (
+    Verdict,
+    as_static,
+    check_step,
+    checked_call,
+    from_static,
+    is_jitted,
+    run_checked,
+    verdict_of,
+    with_noise,
+)
 from .._privacy.draws import draws_in, is_draw, padded_size
-from .._privacy.ledger import Ledger, as_static, from_static
+from .._privacy.ledger import Ledger
 from .._privacy.segments import Terms
 from .history import check_result, pack_metrics
 from .placement import Splitter, copy_tree, is_donated, within_mesh
@@ -106,7 +116,7 @@ def _steps(step: Callable[[], Any], outline: tuple, carry: Any, columns: list[An
 
     return _loop(one, carry, count, most)
 
-# %% ../../nbs/internals/run/7_calls.ipynb #403b73b1
+# %% ../../nbs/internals/run/7_calls.ipynb #e88b6ec9
 class Calls:
     "Takes steps from `state`, and runs up to `most` of them in one call. `finish` brings `state` up to date."
 
@@ -191,7 +201,8 @@ class Calls:
             with within_mesh(self._mesh), jax.disable_jit(False):
                 (state, noise), rows = loop(outline, carry, columns, len(batches), bool(past and past.ready))
         except ONLY_EAGER as error:
-            raise ValueError(f"steps_per_call needs a step that jit can trace. The cause: {error}") from error
+            cause = str(error).partition("\n")[0]
+            raise ValueError(f"steps_per_call needs a step that jit can trace. The cause: {cause}") from error
         self.state = state if self._arrays_only else from_static(state, None)
         self._loops = self._loops | {self._form: loop} if type(rows) is list else {}
         self._rows.append(rows)
