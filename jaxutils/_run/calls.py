@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Private', 'Step', 'Calls']
 
-# %% ../../nbs/internals/run/7_calls.ipynb #d3746d1f
+# %% ../../nbs/internals/run/7_calls.ipynb #7d59590f
 import functools
 import itertools
 import math
@@ -36,7 +36,7 @@ from jaxutils._privacy.check import (
 from .._privacy.draws import draws_in, is_draw, padded_size
 from .._privacy.ledger import Ledger
 from .._privacy.segments import Terms
-from .history import check_result, pack_metrics
+from .history import check_result, pack_metrics, unpacked
 from .placement import Splitter, copy_tree, is_donated, within_mesh
 
 # %% ../../nbs/internals/run/7_calls.ipynb #ee1ade5e
@@ -116,7 +116,7 @@ def _steps(step: Callable[[], Any], outline: tuple, carry: Any, columns: list[An
 
     return _loop(one, carry, count, most)
 
-# %% ../../nbs/internals/run/7_calls.ipynb #e88b6ec9
+# %% ../../nbs/internals/run/7_calls.ipynb #6c629b44
 class Calls:
     "Takes steps from `state`, and runs up to `most` of them in one call. `finish` brings `state` up to date."
 
@@ -130,6 +130,7 @@ class Calls:
         self._loops: dict[Any, Callable] = {}  # likewise, those that have run on this kind of state
         self._waiting: list[list[Any]] = []  # the leaves of each batch
         self._form: Any = None  # theirs
+        self._past: Past | None = None  # with bands, the noise before theirs
         self._seen: list[jax.Array] = []  # those of an earlier batch, which show whether the loader donates them
 
     def take(self, ledger: Ledger, batch: Any) -> Any:
@@ -140,9 +141,10 @@ class Calls:
             leaves, form = _form(batch)
         except (TypeError, OverflowError):  # it holds something that JAX takes for no array
             return NotImplemented
-        if form != self._form:  # else it has its padding
+        if not (alike := form == self._form):  # else it has its padding
             leaves, form = _form(batch := self._split.padded(_roomy(batch)))
-        if not (0 < len(self._waiting) < self._most and form == self._form and self._is_next(batch)):
+            alike = form == self._form
+        if not (alike and 0 < len(self._waiting) < self._most and (self._past is None or self._is_next(batch))):
             self.finish()
             self._form, self._found = form, self._verdict(batch)
         return ledger.count(self._found, batch, self._add, batch, leaves)
@@ -169,11 +171,11 @@ class Calls:
         return draws_in(batch)[self._found.draw].step  # type: ignore[union-attr]
 
     def _is_next(self, batch: Any) -> bool:
-        return self._past is None or self._turn(batch) == self._past.turn + len(self._waiting)
+        return self._turn(batch) == self._past.turn + len(self._waiting)  # type: ignore[union-attr]
 
     def _add(self, batch: Any, leaves: list[Any]) -> tuple[Any, Callable[[], Any]]:
         if not self._waiting:
-            self._past: Past | None = None
+            self._past = None
             if (found := self._found) and found.budget.terms.bands > 1:
                 self._past = past_for(found.budget, self._turn(batch), found.leaves, self.state)
             self._rows: list[Any] = []
@@ -209,7 +211,7 @@ class Calls:
         if past:
             past.move_on(len(batches), noise)
 
-# %% ../../nbs/internals/run/7_calls.ipynb #a7d12b81
+# %% ../../nbs/internals/run/7_calls.ipynb #8b95345d
 def _form(batch: Any) -> tuple[list[Any], tuple[Any, ...]]:
     "The leaves of a batch, and all about it that a program is compiled for."
     leaves, structure = jax.tree_util.tree_flatten(batch)
@@ -235,11 +237,11 @@ def _column(leaves: tuple[Any, ...], most: int, split: Splitter) -> Any:
 
 
 def _each_row(result: list[Any]) -> Iterator[Any]:
-    "The packed metrics of each step, from the one `result` of `_loop` that the list will hold by then."
-    if type(rows := jax.device_get(result[0])) is not list:
-        yield rows
-    for i in itertools.count():
-        yield {names: stack[i] for names, stack in rows[0].items()}
+    "The metrics of each step, from the one `result` of `_loop` that the list will hold by then."
+    rows = result[0][0] if type(result[0]) is list else jax.tree.map(lambda x: x[None], result[0])
+    stacks = [np.asarray(stack).tolist() for stack in rows.values()]
+    for vectors in zip(*stacks, strict=True) if stacks else itertools.repeat(()):
+        yield unpacked(rows, vectors)
 
 
 def _static(tree: Any) -> Any:

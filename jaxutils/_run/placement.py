@@ -92,7 +92,7 @@ def outline_of(tree: Any) -> Any:
 
     return jax.tree.map(outline, tree)
 
-# %% ../../nbs/internals/run/3_placement.ipynb #9d9c4852
+# %% ../../nbs/internals/run/3_placement.ipynb #ae6ebc48
 def take_batch(batch: Any, copy: bool = True, check_integers: Callable[[Any], Any] = id) -> Any:
     "A batch that no longer depends on its loader. If it has integers that might not fit, they are checked."
     structure: Any
@@ -104,7 +104,8 @@ def take_batch(batch: Any, copy: bool = True, check_integers: Callable[[Any], An
             if not isinstance(x, np.ndarray):
                 wide = wide or isinstance(x, int | np.integer)
                 continue
-        leaves[i], wide = x.copy() if copy else x, wide or (x.itemsize == 8 and x.dtype.kind in "iu")
+        leaves[i] = x.copy() if copy else x
+        wide = wide or (x.itemsize == 8 and x.dtype.kind in "iu" and np.count_nonzero(x >> 31) > 0)
     batch = structure.unflatten(leaves)
     if wide:
         check_integers(batch)
