@@ -27,9 +27,11 @@ class Reader:
     "Turns notes into plain values. Visits each once, and charges for it each time."
 
     def __init__(self, budget: Budget, in_checkpoint: bool = False) -> None:
-        self.budget, self.in_checkpoint, self.depth = budget, in_checkpoint, 0
-        self.done: dict[int, tuple[Any, int, int, Any] | None] = {}  # a note's value and cost; None while it is read
-        self.taken: set[int] = set()  # buffers that an array has made its own
+        self.budget, self.in_checkpoint = budget, in_checkpoint
+        # Each table is by id and holds on to its notes, or a new note could get the id of one that was freed.
+        self.reading: dict[int, Any] = {}  # the notes around the one being read
+        self.done: dict[int, tuple[Any, int, int, Any]] = {}  # a note's value and cost
+        self.taken: dict[int, Any] = {}  # buffers that an array has made its own
 
     def tree(self, root: Any, dropped: list) -> Any:
         "The tree of what `describe_pickle` gave."
@@ -45,20 +47,19 @@ class Reader:
             size = len(note) if isinstance(note, str | bytes) else note.bit_length() // 8 if type(note) is int else 0
             budget.spend(1, size)
             return note
-        if id(note) in self.done:
-            if (known := self.done[id(note)]) is None:
-                if self.in_checkpoint and isinstance(note, Call) and note.is_class:
-                    return None
-                raise ValueError("an object in it contains itself, so it is not a tree")
+        if id(note) in self.reading:
+            if self.in_checkpoint and isinstance(note, Call) and note.is_class:
+                return None
+            raise ValueError("an object in it contains itself, so it is not a tree")
+        if known := self.done.get(id(note)):
             budget.spend(*known[1:3])
             return known[0]
-        if self.depth > 3 * MAX_NESTING:  # an object, its state and its slots are one level of the tree
+        if len(self.reading) > 3 * MAX_NESTING:  # an object, its state and its slots are one level of the tree
             raise ValueError(f"it is nested more than {MAX_NESTING} levels deep")
-        self.done[id(note)], self.depth, values, nbytes = None, self.depth + 1, budget.values, budget.nbytes
+        self.reading[id(note)], values, nbytes = note, budget.values, budget.nbytes
         budget.spend(1)
         value = self.convert(note)
-        self.done[id(note)] = value, budget.values - values, budget.nbytes - nbytes, note  # the note keeps its id
-        self.depth -= 1
+        self.done[id(note)] = value, budget.values - values, budget.nbytes - nbytes, self.reading.pop(id(note))
         return value
 
     def convert(self, note: Any) -> Any:
@@ -85,7 +86,7 @@ class Reader:
             case bytes() | bytearray():
                 self.budget.spend(nbytes=len(note), copied=len(note))
                 shared = id(note) in self.taken
-                self.taken.add(id(note))
+                self.taken[id(note)] = note
                 return bytes(note) if shared else note
         raise ValueError("it is damaged: something else stands where bytes should be")
 

@@ -105,7 +105,7 @@ def take_batch(batch: Any, copy: bool = True, check_integers: Callable[[Any], An
                 wide = wide or isinstance(x, int | np.integer)
                 continue
         leaves[i] = x.copy() if copy else x
-        wide = wide or (x.itemsize == 8 and x.dtype.kind in "iu" and np.count_nonzero(x >> 31) > 0)
+        wide = wide or (x.itemsize == 8 and x.dtype.kind in "iu" and bool(np.count_nonzero(x >> 31)))
     batch = structure.unflatten(leaves)
     if wide:
         check_integers(batch)
