@@ -163,9 +163,9 @@ def _passes_on_cpu(one: Callable[..., Measured], shared: tuple[Any, Any, Any], e
     own = jax.tree.map(lambda x: x[0], (examples, jnp.arange(size)))
     marks = [False] * len(jax.tree.leaves(shared)) + [True] * len(jax.tree.leaves(own))
     peak, weights = footprint(trace_jaxpr(one, *shared, *own), marks)
-    weights += sum(4 * jnp.size(x) for x in jax.tree.leaves(shared[0]))
+    grads = sum(4 * jnp.size(x) for x in jax.tree.leaves(shared[0]))
     devices = max(1, *(jax.typeof(x).sharding.mesh.size for x in jax.tree.leaves(examples)))
-    count = math.ceil(size / devices / max(1, max(_CACHE_BYTES, 3 * weights) // max(peak, 1)))
+    count = math.ceil(size / devices / max(1, max(_CACHE_BYTES, weights + 7 * grads) // max(peak, 1)))
     return next((n for n in range(count, 2 * count) if size % (n * devices) == 0), count)
 
 # %% ../../nbs/internals/clipping/8_clipped_sum.ipynb #599de713

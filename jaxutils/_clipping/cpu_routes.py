@@ -123,7 +123,7 @@ def _faces_away(eqn: Eqn) -> bool:
     "Whether a batched `dot_general` would transpose an operand that is far larger than the other and the result."
     (summed, batch), sizes = eqn.params["dimension_numbers"], [atom_type(x).size for x in (*eqn.invars, *eqn.outvars)]
     large = sizes.index(max(sizes))
-    if not batch[0] or not summed[0] or large == 2 or sizes[large] < max(2**16, 4 * sorted(sizes)[1]):
+    if not summed[0] or large == 2 or sizes[large] < max(2**16, 4 * sorted(sizes)[1]):
         return False
     last = max(axis for axis, size in enumerate(atom_type(eqn.invars[large]).shape) if size > 1)
     return last not in batch[large] and (last in summed[large]) == (large == 1)
@@ -146,12 +146,13 @@ _POOL_ROUTES: dict[str, Callable[..., jax.Array]] = {
 }
 
 
-def has_cpu_route(eqn: Eqn) -> bool:
-    "Whether this page has a route for an equation."
+def has_cpu_route(eqn: Eqn, shared: Sequence[bool] = ()) -> bool:
+    "Whether this page has a route for an equation. `shared` tells which operands are the same for every example."
     if eqn.primitive.name == "conv_general_dilated":
         suits = len(eqn.params["window_strides"]) > 0
     elif eqn.primitive.name == "dot_general":
-        suits = _faces_away(eqn)
+        batched = eqn.params["dimension_numbers"][1][0] or not any(shared)
+        suits = batched and _faces_away(eqn)
     else:
         suits = eqn.primitive.name in _POOL_ROUTES and math.prod(eqn.params["window_dimensions"]) <= _MAX_POOL
     types = map(atom_type, (*eqn.invars, *eqn.outvars))
@@ -159,7 +160,7 @@ def has_cpu_route(eqn: Eqn) -> bool:
 
 # %% ../../nbs/internals/clipping/3_cpu_routes.ipynb #63cf9350
 def by_platform(eqn: Eqn, operands: Sequence[Any], shared: Sequence[bool], as_written: Callable[..., Any]) -> Any:
-    "The result of such an equation. `shared` tells which operands are the same for every example."
+    "The result of such an equation."
     params, like = eqn.params, atom_type(eqn.outvars[0])
 
     def on_cpu(*xs: jax.Array) -> jax.Array:

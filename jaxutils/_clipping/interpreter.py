@@ -146,12 +146,12 @@ def _apply_rule(rules: Rules, eqn: Eqn, operands: list[Known], position: int, pl
 
 # %% ../../nbs/internals/clipping/4_interpreter.ipynb #8740ef6a
 def _values(eqn: Eqn, operands: list[Known]) -> list[Any]:
-    values = [x.value for x in operands]
+    values, shared = [x.value for x in operands], [x.shared for x in operands]
     if holds(eqn, is_ragged):
         return bind_ragged(eqn, values)
-    if not has_cpu_route(eqn):
+    if not has_cpu_route(eqn, shared):
         return bind_on_auto_axes(eqn, values)
-    return [by_platform(eqn, values, [x.shared for x in operands], lambda *xs: bind_on_auto_axes(eqn, xs)[0])]
+    return [by_platform(eqn, values, shared, lambda *xs: bind_on_auto_axes(eqn, xs)[0])]
 
 
 def _reroutes(eqn: Eqn) -> bool:
