@@ -215,6 +215,19 @@ def test_a_real_plan_is_charged_step_by_step(tmp_path):
     assert budget() is None
 
 
+def test_a_turn_that_another_run_takes_while_its_step_waits_is_not_taken_twice():
+    plan, step, batches = private(bands=3)
+
+    def interleaved(i):  # as another thread might, while step 1 waits
+        if i == 2:
+            fit(step, first_state(SGD)._replace(step=np.int32(1)), batches, 2)
+        return batches(i)
+
+    with pytest.raises(ValueError, match="step 1 is out of turn"):
+        fit(step, first_state(SGD), interleaved, 6, steps_per_call=4)
+    assert plan._budget.past.turn == 2
+
+
 def test_the_step_is_checked_as_the_loop_traces_it():
     _, step, batches = private()
 

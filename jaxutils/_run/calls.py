@@ -130,7 +130,7 @@ class Calls:
         self._loops: dict[Any, Callable] = {}  # likewise, those that have run on this kind of state
         self._waiting: list[list[Any]] = []  # the leaves of each batch
         self._form: Any = None  # theirs
-        self._past: Past | None = None  # with bands, the noise before theirs
+        self._first: int | None = None  # with bands, the turn of the first
         self._seen: list[jax.Array] = []  # those of an earlier batch, which show whether the loader donates them
 
     def take(self, ledger: Ledger, batch: Any) -> Any:
@@ -144,7 +144,7 @@ class Calls:
         if not (alike := form == self._form):  # else it has its padding
             leaves, form = _form(batch := self._split.padded(_roomy(batch)))
             alike = form == self._form
-        if not (alike and 0 < len(self._waiting) < self._most and (self._past is None or self._is_next(batch))):
+        if not (alike and 0 < len(self._waiting) < self._most and (self._first is None or self._is_next(batch))):
             self.finish()
             self._form, self._found = form, self._verdict(batch)
         return ledger.count(self._found, batch, self._add, batch, leaves)
@@ -167,17 +167,21 @@ class Calls:
             self.state, metrics = run_checked(program, self.state, batch, found, recheck=False)
         return self.state, metrics
 
-    def _turn(self, batch: Any) -> int:
-        return draws_in(batch)[self._found.draw].step  # type: ignore[union-attr]
+    def _turn(self, batch: Any) -> int | None:
+        return draws_in(batch)[found.draw].step if (found := self._found) and found.budget.terms.bands > 1 else None
 
     def _is_next(self, batch: Any) -> bool:
-        return self._turn(batch) == self._past.turn + len(self._waiting)  # type: ignore[union-attr]
+        return self._turn(batch) == self._first + len(self._waiting)  # type: ignore[operator]
+
+    def _past(self) -> Past | None:
+        "With bands, the noise before the steps that wait. It is asked for anew, as another run may have moved it on."
+        found, turn = self._found, self._first
+        return past_for(found.budget, turn, found.leaves, self.state) if found and turn is not None else None
 
     def _add(self, batch: Any, leaves: list[Any]) -> tuple[Any, Callable[[], Any]]:
         if not self._waiting:
-            self._past = None
-            if (found := self._found) and found.budget.terms.bands > 1:
-                self._past = past_for(found.budget, self._turn(batch), found.leaves, self.state)
+            self._first = self._turn(batch)
+            self._past()  # a draw that is out of turn is refused at its own step
             self._rows: list[Any] = []
             self._metrics = _each_row(self._rows).__next__
         if self._waiting or self._form in self._loops:
@@ -196,7 +200,7 @@ class Calls:
 
     def _run(self, batches: list[list[Any]]) -> None:
         columns = [_column(leaves, self._most, self._split) for leaves in zip(*batches, strict=True)]
-        past, outline = self._past, (self._form[0], self._most, _private(self._found))
+        past, outline = self._past(), (self._form[0], self._most, _private(self._found))
         carry = self.state if self._arrays_only else _static(self.state), past and past.noise
         loop = self._loops.get(self._form) or _compiled(_steps, self._step, carry, self._mesh)
         try:
