@@ -17,7 +17,17 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from ._core.checks import cast_like, check_int, check_number, check_type, is_key, named_leaves, warn, widen
+from jaxutils._core.checks import (
+    cast_like,
+    check_function,
+    check_int,
+    check_number,
+    check_type,
+    is_key,
+    named_leaves,
+    warn,
+    widen,
+)
 from ._core.guards import WrapCheck
 from ._core.leaves import all_finite, scale_to_norm
 from ._core.meshes import on_auto_axes
@@ -199,7 +209,7 @@ def federated_grad(
     Returns:
         `grad_fn(params, batch, key, model_state=None)`, for a `Grouped` batch
     """
-    check_type("loss_fn", loss_fn, Callable, "a function")
+    check_function("loss_fn", loss_fn)
     check_optimizer(optimizer)
     if (plan is None) != (clip is None):
         raise ValueError("plan and clip go together: the plan's noise hides a client only if its update is bounded")

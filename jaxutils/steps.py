@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from ._core.checks import cast_like, check_function, is_float, is_key, named_leaves, path_name, widen
+from ._core.checks import cast_like, check_function, is_float, named_leaves, path_name, typed_key, widen
 from ._core.guards import WrapCheck, refusing_frozen_keys
 from ._core.leaves import all_finite, check_like
 from ._core.meshes import on_auto_axes
@@ -89,10 +89,7 @@ def init_state(
     check_params(params)
     check_optimizer(optimizer)
     key = next(KeySequence()) if key is None else key
-    if not is_key(key) and getattr(key, "dtype", None) != np.uint32:
-        raise TypeError(f"key must be a PRNG key such as jax.random.key(0), got {key!r}")
-    if key.ndim != (0 if is_key(key) else 1):
-        raise ValueError(f"key must be a single PRNG key, got shape {key.shape}")
+    typed_key("key", key)
     WrapCheck()(model_state=model_state)
     params = strongly_typed(params)
     opt_state = _first_opt_state(optimizer, params)

@@ -27,13 +27,13 @@ from ._core.checks import Table, check_int, check_shape, check_type, concrete, i
 from jaxutils._core.leaves import (
     check_like,
     common_dtype,
-    in_given_order,
     is_inexact,
     iterate,
     label_at,
     leaf_dtype,
     leaf_shapes,
     leafwise,
+    leaves_as_given,
     numeric_leaves,
     runs_of,
 )
@@ -83,11 +83,7 @@ def summarize(
     Returns:
         Prints as text, and shows as HTML in Jupyter
     """
-    try:
-        named = named_leaves(tree)
-    except (TypeError, ValueError):  # a dict whose keys cannot be sorted, such as 0 and "head"
-        named = named_leaves(in_given_order(tree))
-    rows = [(name, *_describe(leaf)) for name, leaf in named]
+    rows = [(name, *_describe(leaf)) for name, leaf in leaves_as_given(tree)]
     values = sum(math.prod(shape) for _, shape, _, _ in rows if isinstance(shape, tuple))
     totals = [(len(rows), "leaf", "leaves"), (values, "value", "values"), (sum(r[3] for r in rows), "byte", "bytes")]
     footer = ", ".join(f"{count:,} {one if count == 1 else many}" for count, one, many in totals)

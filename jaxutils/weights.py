@@ -19,9 +19,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from ._core.checks import check_function, concrete, is_key, leaf_label, named_leaves, printable, warn
+from ._core.leaves import leaves_as_given
 from ._files.atomic import write_atomically
 from ._files.paths import as_location, blaming, without_secrets
-from ._readers.opening import leaves_as_given, open_weights
+from ._readers.opening import open_weights
 from ._readers.pytorch import read_pickle
 from ._readers.screening import Kind, screened, some_names
 from ._readers.unpickle import unpickle_trusted

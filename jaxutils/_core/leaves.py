@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['sum_of_squares', 'label_at', 'is_inexact', 'leaf_dtype', 'would_wrap', 'is_too_wide', 'common_dtype',
-           'numeric_leaves', 'iterate', 'leaf_shapes', 'in_given_order', 'difference_report', 'check_like', 'fits',
+           'numeric_leaves', 'iterate', 'leaf_shapes', 'leaves_as_given', 'difference_report', 'check_like', 'fits',
            'paired_leaves', 'jit_unless_many', 'leafwise', 'runs_of', 'joined', 'all_finite', 'scaled_norm',
            'scale_to_norm']
 
@@ -102,13 +102,21 @@ def leaf_shapes(argument: str, tree: Any) -> list[tuple[int, ...]]:
     return [tuple(map(int, getattr(leaf, "shape", ()))) for leaf in leaves]
 
 # %% ../../nbs/internals/core/2_leaves.ipynb #93110857
-def in_given_order(tree: Any) -> Any:
+def _in_given_order(tree: Any) -> Any:
     "`tree` with each dict made an `OrderedDict`, whose keys JAX does not sort."
     return jax.tree.map(
-        lambda node: OrderedDict((k, in_given_order(v)) for k, v in node.items()) if type(node) is dict else node,
+        lambda node: OrderedDict((k, _in_given_order(v)) for k, v in node.items()) if type(node) is dict else node,
         tree,
         is_leaf=lambda node: type(node) is dict,
     )
+
+
+def leaves_as_given(tree: Any, sep: str = ".") -> list[tuple[str, Any]]:
+    "`named_leaves`, even where a dict has keys that cannot be sorted."
+    try:
+        return named_leaves(tree, sep)
+    except (TypeError, ValueError):
+        return named_leaves(_in_given_order(tree), sep)
 
 # %% ../../nbs/internals/core/2_leaves.ipynb #1a3c2b5b
 def difference_report(heading: str, problems: Sequence[tuple[str, str]], most: int | None = None) -> str:
