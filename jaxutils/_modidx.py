@@ -1287,6 +1287,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                'jaxutils/_run/calls.py'),
                                      'jaxutils._run.calls.Step.__init__': ( 'internals/run/calls.html#step.__init__',
                                                                             'jaxutils/_run/calls.py'),
+                                     'jaxutils._run.calls._by_step': ('internals/run/calls.html#_by_step', 'jaxutils/_run/calls.py'),
                                      'jaxutils._run.calls._column': ('internals/run/calls.html#_column', 'jaxutils/_run/calls.py'),
                                      'jaxutils._run.calls._compiled': ('internals/run/calls.html#_compiled', 'jaxutils/_run/calls.py'),
                                      'jaxutils._run.calls._each_row': ('internals/run/calls.html#_each_row', 'jaxutils/_run/calls.py'),

@@ -205,7 +205,7 @@ class Calls:
         loop = self._loops.get(self._form) or _compiled(_steps, self._step, carry, self._mesh)
         try:
             with within_mesh(self._mesh), jax.disable_jit(False):
-                (state, noise), rows = loop(outline, carry, columns, len(batches), bool(past and past.ready))
+                (state, noise), rows = loop(outline, carry, columns, len(batches), past and past.ready)
         except ONLY_EAGER as error:
             cause = str(error).partition("\n")[0]
             raise ValueError(f"steps_per_call needs a step that jit can trace. The cause: {cause}") from error
@@ -243,9 +243,14 @@ def _column(leaves: tuple[Any, ...], most: int, split: Splitter) -> Any:
 def _each_row(result: list[Any]) -> Iterator[Any]:
     "The metrics of each step, from the one `result` of `_loop` that the list will hold by then."
     rows = result[0][0] if type(result[0]) is list else jax.tree.map(lambda x: x[None], result[0])
-    stacks = [np.asarray(stack).tolist() for stack in rows.values()]
-    for vectors in zip(*stacks, strict=True) if stacks else itertools.repeat(()):
-        yield unpacked(rows, vectors)
+    values, counts = unpacked(rows, [np.asarray(stack).T.tolist() for stack in rows.values()])
+    yield from zip(_by_step(values), _by_step(counts), strict=False)
+
+
+def _by_step(columns: dict[str, Any]) -> Iterator[dict[str, float]]:
+    "From a list for each name, a dict for each step. The maps run no Python for a step, which a tiny one would notice."
+    steps = zip(*columns.values(), strict=True) if columns else itertools.repeat(())
+    return map(dict, map(zip, itertools.repeat(columns), steps))
 
 
 def _static(tree: Any) -> Any:

@@ -29,7 +29,7 @@ def strongly_typed(tree: Any) -> Any:
     def strong(x: Any) -> Any:
         if not isinstance(x, jax.Array | np.ndarray | np.number | np.bool_ | int | float | complex) or is_key(x):
             return x
-        x = jnp.asarray(x)
+        x = x if isinstance(x, jax.Array) else jnp.asarray(x)
         return jax.lax.convert_element_type(x, x.dtype) if jax.typeof(x).weak_type else x
 
     return jax.tree.map(strong, tree)
