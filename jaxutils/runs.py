@@ -249,8 +249,11 @@ class Run:
         return any(due)
 
     def _read(self, count: int) -> None:
-        self._window.add(self.step - len(self._unread), self._unread[:count], self._max_bad_steps)
-        del self._unread[:count]
+        window, before = self._window, self._window.steps
+        try:
+            window.add(self.step - len(self._unread), self._unread[:count], self._max_bad_steps)
+        finally:  # a step that has diverged stays unread, so that any try to save meets it again
+            del self._unread[: window.steps - before]
 
     def _settle(self, saving: bool = False) -> None:
         "For `fit`, whose state may be some steps behind, and which saves its loader's place with a checkpoint."

@@ -161,6 +161,22 @@ def test_bad_steps_are_counted_one_by_one():
         fit(*job, max_bad_steps=1, steps_per_call=8)
 
 
+@pytest.mark.parametrize("most", [1, 4, 10])
+@pytest.mark.parametrize(("bad", "allowed"), [((13,), 0), ((10, 11, 12), 2)])
+def test_a_run_that_diverges_is_not_saved_and_a_rerun_stops_there_again(tmp_path, most, bad, allowed):
+    def step(state, x):  # its parameters stay finite, as under `apply_if_finite`
+        return state._replace(step=state.step + 1), {"loss": x, "weight": 2.0}
+
+    def batches(i):
+        return np.float32(np.nan if i in bad else i)
+
+    options = {"run_dir": tmp_path, "checkpoint_every": 10, "max_bad_steps": allowed, "steps_per_call": most}
+    for _ in range(2):
+        with pytest.raises(FloatingPointError, match=f"at step {bad[-1]},") as caught:
+            fit(step, first_state(SGD), batches, 30, **options)
+        assert saved(tmp_path) == [10] and not hasattr(caught.value, "__notes__")
+
+
 @pytest.mark.parametrize(("value", "error"), [(0, ValueError), (2.0, TypeError), (None, TypeError)])
 def test_it_must_be_a_positive_integer(value, error):
     with pytest.raises(error, match="steps_per_call"):

@@ -183,13 +183,14 @@ class Calls:
             self._first = self._turn(batch)
             self._past()  # a draw that is out of turn is refused at its own step
             self._rows: list[Any] = []
-            self._metrics = _each_row(self._rows).__next__
+            self._table = functools.cache(functools.partial(_each_row, self._rows))
+        table, place = self._table, len(self._waiting)
         if self._waiting or self._form in self._loops:
             self._waiting.append(copy_tree(leaves) if self._seen and is_donated(self._seen) else leaves)
         else:
             self._seen = [x for x in leaves if isinstance(x, jax.Array)]
             self._run([leaves])
-        return self.state, self._metrics
+        return self.state, lambda: table()[place]
 
     def finish(self) -> Any:
         "Run the steps that wait, and give the state after them."
@@ -211,7 +212,7 @@ class Calls:
             raise ValueError(f"steps_per_call needs a step that jit can trace. The cause: {cause}") from error
         self.state = state if self._arrays_only else from_static(state, None)
         self._loops = self._loops | {self._form: loop} if type(rows) is list else {}
-        self._rows.append(rows)
+        self._rows += rows, len(batches)
         if past:
             past.move_on(len(batches), noise)
 
@@ -240,11 +241,11 @@ def _column(leaves: tuple[Any, ...], most: int, split: Splitter) -> Any:
     return split.leaf(stack, axis=1)
 
 
-def _each_row(result: list[Any]) -> Iterator[Any]:
-    "The metrics of each step, from the one `result` of `_loop` that the list will hold by then."
+def _each_row(result: list[Any]) -> list[Any]:
+    "The metrics of each step. By then `result` holds the rows of `_loop`, and the number of steps."
     rows = result[0][0] if type(result[0]) is list else jax.tree.map(lambda x: x[None], result[0])
     values, counts = unpacked(rows, [np.asarray(stack).T.tolist() for stack in rows.values()])
-    yield from zip(_by_step(values), _by_step(counts), strict=False)
+    return list(itertools.islice(zip(_by_step(values), _by_step(counts), strict=False), result[1]))
 
 
 def _by_step(columns: dict[str, Any]) -> Iterator[dict[str, float]]:

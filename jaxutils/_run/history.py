@@ -147,10 +147,10 @@ class Window:
         if self.dotted:
             today = {name.replace("/", "."): name for name in values}
             self.sums = {today.get(name.replace("/", "."), name): sums for name, sums in self.sums.items()}
-        weight, self.bad_run = values.pop("weight", 1.0), 0
+        weight, self.bad_run = values.get("weight", 1.0), 0
         for name, value in values.items():
             total, count = (value, counts[name]) if name in counts else (weight * value, weight)
-            if count:  # what has no weight has no effect, even if it is NaN
+            if count and name != "weight":  # what has no weight has no effect, even if it is NaN
                 sums = self.sums.setdefault(name, [0.0, 0.0])
                 sums[0] += total
                 sums[1] += count
