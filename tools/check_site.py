@@ -26,6 +26,7 @@ FAULTY_TEXT = {
 FAULTY_ELEMENTS = {
     "output on stderr": ".cell-output-stderr",
     "an error as output": ".cell-output-error",
+    "a terminal's colours, whose contrast is not ours to set": ".ansi-escaped-output",
     "an argument without a comment": ".unexplained",
     "a picture without alt text": "main img:not([alt]), main img[alt='']",
 }
